@@ -1,0 +1,1 @@
+"""Gets incidents to people: one small plugin for each channel."""

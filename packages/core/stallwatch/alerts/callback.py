@@ -1,0 +1,23 @@
+"""`on_incident`: the user's own function, sync or async."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable
+
+from stallwatch.hooks import hookimpl
+from stallwatch.incident import Incident
+
+
+class Callback:
+    __name__ = "on_incident"
+
+    def __init__(self, function: Callable[[Incident], object]) -> None:
+        self._function = function
+
+    @hookimpl
+    def stallwatch_incident(self, incident: Incident) -> None:
+        result = self._function(incident)
+        if inspect.iscoroutine(result):
+            asyncio.run(result)

@@ -1,0 +1,96 @@
+"""An incident as a person reads it. The first line says what happened, the last what to do."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from stallwatch.durations import spoken
+from stallwatch.incident import Culprit, Incident
+
+MAX_GROUPS = 5
+MAX_NAMES = 6
+
+_LENGTH_OF_TIME = re.compile(r"\b\d+(\.\ds|m \d\ds|h \d\dm)\b")
+
+
+def message(incident: Incident) -> str:
+    return "\n".join([title(incident), *(f"  {line}" for line in body(incident))])
+
+
+def title(incident: Incident) -> str:
+    if incident.status == "resolved":
+        after = "" if incident.lasted is None else f" after {spoken(incident.lasted)}"
+        return f'Resolved{after}: the {incident.kind.replace("_", " ")} in "{incident.run}"'
+    if incident.status == "escalated":
+        return f'Escalated: recovery did not settle the {incident.kind} in "{incident.run}"'
+    return incident.summary
+
+
+def body(incident: Incident) -> list[str]:
+    done = [f"Recovery: {', '.join(incident.actions)}."] if incident.actions else []
+    if incident.status == "resolved":
+        return [line for line in (incident.outcome, *done) if line]
+    lines = [incident.outcome, *done, incident.summary] if incident.status == "escalated" else []
+    if incident.run_id is not None:
+        lines.append(_progress(incident))
+    if incident.chain and " → ".join(incident.chain) not in incident.summary:
+        lines.append(f"Waiting: {' → '.join(incident.chain)}")
+    groups = grouped(incident.culprits)
+    for group in groups[:MAX_GROUPS]:
+        lines += _describe(group, incident)
+    if more := sum(map(len, groups[MAX_GROUPS:])) + incident.more_culprits:
+        lines.append(f"and {more} more")
+    if incident.advice:
+        lines.append(f"Try: {incident.advice}")
+    return lines
+
+
+def grouped(culprits: list[Culprit]) -> list[list[Culprit]]:
+    """Culprits that wait on the same thing at the same place, the largest group first."""
+    groups: dict[object, list[Culprit]] = {}
+    for culprit in culprits:
+        groups.setdefault(likeness(culprit), []).append(culprit)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def likeness(culprit: Culprit) -> tuple[str | None, ...]:
+    """What culprits of one cause have in common, in one run or across many."""
+    return culprit.blocked_on, culprit.where, _LENGTH_OF_TIME.sub("", culprit.detail)
+
+
+def _progress(incident: Incident) -> str:
+    count = incident.steps_completed
+    done = "No step done yet" if not count else f"{count} step{'s' * (count != 1)} done"
+    if incident.last_step:
+        done += f"; the last was {incident.last_step}, {spoken(incident.last_step_ago or 0)} ago"
+    return f"{done}. Queue: {incident.queue_depth}. Run id: {incident.run_id}."
+
+
+def _describe(group: list[Culprit], incident: Incident) -> list[str]:
+    first = group[0]
+    lines = [first.detail] if first.detail else []
+    if first.where:
+        own = first.stack[first.user_frames[-1]] if first.user_frames else first.where
+        lines.append(f"at {own}")
+    names = _names([culprit.path[1:] or culprit.path for culprit in group])
+    if len(group) > 1 and incident.kind == "stall":
+        of = max(incident.branches, len(group))
+        head = f"{len(group)} of {of} branches wait on the same thing:"
+        return [head, *(f"  {line}" for line in (names, *lines))]
+    if incident.kind == "stall" and incident.branches > 1:
+        names += f" (1 of {incident.branches} branches)"
+    return [f"{names}:" if lines else names, *(f"  {line}" for line in lines)]
+
+
+def _names(paths: list[list[str]]) -> str:
+    """`a → x`, `b → x` and `b → x` read as `a, b ×2 → x`."""
+    tail: list[str] = []
+    while len(paths) > 1 and all(len(path) > 1 and path[-1] == paths[0][-1] for path in paths):
+        tail.insert(0, paths[0][-1])
+        paths = [path[:-1] for path in paths]
+    counts = Counter(" → ".join(path) for path in paths)
+    names = [name if count == 1 else f"{name} ×{count}" for name, count in counts.items()]
+    if len(names) > MAX_NAMES:
+        names[MAX_NAMES:] = [f"{len(names) - MAX_NAMES} more"]
+    return " → ".join([", ".join(names), *tail])

@@ -1,0 +1,110 @@
+"""Deadlocks among declared waits, and how any knot in the wait graph becomes a finding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.hooks import hookimpl
+from stallwatch.incident import plain
+from stallwatch.live import graph
+from stallwatch.live.steps import Step
+from stallwatch.live.tree import Named, label
+from stallwatch.live.waits import CONFIRM_AFTER, Wait
+
+MAX_VICTIMS = 8
+MAX_SHOWN = 12
+
+
+@hookimpl
+def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
+    for run in scene.runs:
+        if not run.waits:
+            continue
+        tree = scene.tree(run)
+        waits = [wait for waits in tree.waits.values() for wait in waits]
+        young = {wait for wait in waits if scene.now < wait.since + CONFIRM_AFTER}
+        for wait in young:
+            run.look_by(wait.since + CONFIRM_AFTER)
+        needs: dict[Any, graph.Clauses[Any]] = graph.explore(
+            waits, lambda node: [] if node in young else tree.needs(node)
+        )
+        edges = graph.stuck(needs)
+        for knot in graph.roots(edges):
+            standing = sorted((n for n in knot if isinstance(n, Wait)), key=lambda wait: wait.since)
+            if any(wait.step.case is None for wait in standing):
+                yield knot_finding(
+                    scene,
+                    needs,
+                    [*standing, *(node for node in knot if not isinstance(node, Wait))],
+                    step_of=lambda node: node.step if isinstance(node, Wait) else None,
+                    over=lambda standing=standing, run=run: any(
+                        w not in run.waits for w in standing
+                    ),  # type: ignore[misc]
+                )
+
+
+def knot_finding(
+    scene: Scene,
+    needs: Mapping[Any, graph.Clauses[Any]],
+    knot: Sequence[Hashable],
+    step_of: Callable[[Any], Step | None],
+    over: Callable[[], bool],
+    bystanders: Sequence[Step] = (),
+) -> Finding:
+    """`knot` starts with the longest waiter. `step_of` gives a waiting node's step."""
+    members = set(knot)
+    inside = {n: [[m for m in clause if m in members] for clause in needs[n]] for n in knot}
+    inside = {
+        n: [c for c, whole in zip(cs, needs[n], strict=True) if len(c) == len(whole)]
+        for n, cs in inside.items()
+    }
+    edges = {node: [member for clause in inside[node] for member in clause] for node in knot}
+    ring = graph.path(edges, knot[0], {knot[0]})[:-1]
+    steps = list(dict.fromkeys(step for node in (*ring, *knot) if (step := step_of(node))))
+    steps = steps or list(bystanders)
+    cycle = _names(ring, step_of) or [label(steps[0].name, steps[0].agent)]
+    shown = (
+        cycle
+        if len(cycle) <= MAX_SHOWN
+        else [*cycle[: MAX_SHOWN - 1], f"… {len(cycle) - MAX_SHOWN + 1} more"]
+    )
+
+    def frees_the_rest(victim: Step) -> bool:
+        return not graph.stuck({n: [] if step_of(n) is victim else inside[n] for n in knot})
+
+    # The one that was stopped before, if any; else a leaf that has done the least work.
+    ranked = sorted(
+        steps, key=lambda s: (not s.attempts, s in scene.tree(s.run).children, -s.started)
+    )
+    return Finding(
+        kind="deadlock",
+        run=steps[0].run,
+        summary=f"Deadlock: {' → '.join([*shown, cycle[0]])}",
+        steps=steps,
+        cycle=cycle,
+        waits=list(zip(cycle, [*cycle[1:], cycle[0]], strict=True)),
+        quiet_for=scene.now - max(step.alive for step in steps),
+        over=over,
+        remedy="one",
+        victims=[step for step in ranked[:MAX_VICTIMS] if frees_the_rest(step)],
+    )
+
+
+def _names(ring: list[Any], step_of: Callable[[Any], Step | None]) -> list[str]:
+    """Each step under the name that it is waited for by, or else under its agent's."""
+    members: dict[Step, str | None] = {}
+    called = next((node.name for node in reversed(ring) if isinstance(node, Named)), None)
+    for node in ring:
+        if isinstance(node, Named):
+            called = node.name
+        elif step := step_of(node):
+            members.setdefault(step, called if called and _goes_by(step, called) else None)
+    names = [name or step.agent or step.name for step, name in members.items()]
+    apart = [name for index, name in enumerate(names) if name != names[index - 1]]
+    return [plain(name) for name in apart or [step.name for step in members]]
+
+
+def _goes_by(step: Step, name: str) -> bool:
+    return any(name in (each.name, each.agent) for each in step.lineage())

@@ -1,0 +1,165 @@
+"""Stalls: a run without progress, or a step without a sign of life."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import inf
+
+from stallwatch.detectors.livelock import culprits_of
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.durations import spoken
+from stallwatch.hooks import hookimpl
+from stallwatch.incident import plain
+from stallwatch.live import graph
+from stallwatch.live.steps import Run, Step
+from stallwatch.live.tree import Node, label, run_of
+from stallwatch.settings import Settings
+
+TOGETHER = 0.3  # branches that fall due this close together make one incident
+RECHECK = 0.5
+
+
+@hookimpl
+def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
+    for run in scene.runs:
+        silent, stalled = _deadlines(scene, run)
+        due = {step: min(when, stalled) for step, when in silent.items()}
+        first = min(due.values(), default=inf)
+        report_at = max((when for when in due.values() if when <= first + TOGETHER), default=inf)
+        if scene.now < report_at:
+            run.look_by(report_at)
+            continue
+        run.look_by(scene.now + RECHECK)
+        overdue = [step for step, when in due.items() if when <= scene.now]
+        if finding := _finding(scene, run, overdue, whole_run=stalled <= scene.now):
+            yield finding
+
+
+def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
+    """When each leaf that could be blamed counts as silent, and when the run counts as stalled."""
+    tree, settings = scene.tree(run), scene.settings
+    silent: dict[Step, float] = {}
+    stalled = inf if run.cases else -inf  # its owner already knows that it isn't moving
+    for step in tree.leaves:
+        if step.parked and step is not run:
+            continue
+        excused, budget = _allowances(step, settings)
+        alive = max(step.alive, excused)
+        for wait in tree.waits.get(step, ()):  # it needs a moment to wake when its answer comes
+            alive = max(alive, *(run.awaited.get(name, -inf) for name in wait.names))
+        if budget is None:
+            stalled = max(stalled, max(run.moved, excused) + settings.stall_after)
+        else:
+            stalled = max(stalled, max(run.moved, excused, step.started) + budget)
+        remote = (
+            any(name in run.elsewhere for name in tree.absent(step)) if run.elsewhere else False
+        )
+        if step.case is None and step.order is None and excused < inf and not remote:
+            silent[step] = alive + (budget or settings.silent_after)
+    return silent, stalled
+
+
+def _allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
+    """Until when a step is meant to be quiet, and the budget that it runs under."""
+    excused, budget = inf if step.parked else -inf, None
+    for each in step.lineage():
+        excused = max(excused, inf if each.pauses else each.excused)
+        if budget is None and settings.budgets:
+            budget = settings.budgets.get(each.name) or settings.budgets.get(each.own_agent or "")
+    if budget is None and step.kind == "model" and (step.io is None or step.io.connected):
+        budget = settings.model_patience
+    return excused, budget
+
+
+def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Finding | None:
+    now, name = scene.now, plain(run.name)
+    polling = [loop for loop in run.loops if loop.polling and not loop.over]
+    if whole_run and polling:
+        moved = run.moved
+        return Finding(
+            kind="stall",
+            run=run,
+            summary=f'Stalled: "{name}" has done nothing but poll for {spoken(now - moved)}',
+            culprits=culprits_of(polling[0]),
+            quiet_for=now - moved,
+            advice="check on the job that it polls, and give the loop a limit",
+            over=lambda: run.moved > now,
+            remedy="run",
+        )
+    overdue = [step for step in overdue if not excuse_if_at_terminal(scene, step)]
+    edges = _wait_edges(scene, overdue)
+    causes = {node for group in graph.roots(edges) for node in group}
+    culprits = [step for step in overdue if step in causes]
+    if not culprits:
+        for step in overdue:  # they wait for steps that are doing fine, or are reported already
+            step.alive = now
+        return None
+    chain = _chain(edges, [step for step in overdue if step not in causes], set(culprits))
+    quiet_for = now - (run.moved if whole_run else max(step.alive for step in culprits))
+    if whole_run:
+        summary = f'Stalled: "{name}" has made no progress for {spoken(quiet_for)}'
+    else:
+        who = label(culprits[0].name, culprits[0].agent)
+        who = f"{who} has" if len(culprits) == 1 else f"{who} and {len(culprits) - 1} more have"
+        summary = f'Stalled: in "{name}", {who} been silent for {spoken(quiet_for)}'
+
+    def resumed(step: Step) -> bool:
+        moving = step.alive > now and (run.moved > now or not whole_run)
+        return step.closed or moving or step.pauses > 0
+
+    return Finding(
+        kind="stall",
+        run=run,
+        summary=f"{summary} ({' → '.join(chain)})" if chain else summary,
+        steps=culprits,
+        chain=chain,
+        waits=list(pairwise(chain)),
+        quiet_for=quiet_for,
+        over=lambda: all(map(resumed, culprits)),
+        remedy="each",
+    )
+
+
+def excuse_if_at_terminal(scene: Scene, step: Step) -> bool:
+    """A bare `input()` on a terminal is a person thinking. On a pipe, nobody may be there."""
+    if sys.stdin is None or sys.stdin.closed or not sys.stdin.isatty():
+        return False
+    from stallwatch.diagnosis.trail import trail_of
+
+    asking = any(each.block.kind == "stdin" for each in trail_of(step, scene.stacks))
+    if asking:
+        step.alive = scene.now
+        step.excuse(RECHECK)
+    return asking
+
+
+def _wait_edges(scene: Scene, overdue: list[Step]) -> dict[Node, list[Node]]:
+    """Declared waits, and what the stacks show, from the overdue steps onwards."""
+    from stallwatch.diagnosis.trail import awaited_steps
+
+    starts: set[Node] = set(overdue)
+
+    def needs(node: Node) -> list[Sequence[Node]]:
+        tree = scene.tree(run_of(node))
+        if isinstance(node, Step):
+            declared = [each for wait in tree.waits.get(node, ()) for each in tree.awaited(wait)]
+            found: list[Node] = [*declared, *tree.children.get(node, ())]
+            if not found and node in starts:
+                found += awaited_steps(node, scene.stacks)
+            return [found]
+        return [[each for clause in tree.needs(node) for each in clause]]
+
+    explored = graph.explore(starts, needs)
+    return {node: list(clauses[0]) for node, clauses in explored.items()}
+
+
+def _chain(edges: dict[Node, list[Node]], waiters: list[Step], culprits: set[Step]) -> list[str]:
+    """The longest way from a step that nobody waits for to a culprit."""
+    awaited = {
+        each for waiter in waiters for near in edges[waiter] for each in (near, *edges[near])
+    }
+    heads = [step for step in waiters if step not in awaited] or waiters
+    way = max((graph.path(edges, head, culprits) for head in heads[:5]), key=len, default=[])
+    return [label(n.name, n.agent) for n in way if isinstance(n, Step)]

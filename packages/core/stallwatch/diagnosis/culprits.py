@@ -1,0 +1,139 @@
+"""Describes one stuck step or thread."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from dataclasses import replace
+from types import FrameType
+
+from stallwatch.detectors.scene import Scene
+from stallwatch.diagnosis.trail import callers_of, trail_of
+from stallwatch.guard import guarded
+from stallwatch.incident import Culprit, plain
+from stallwatch.live.steps import Step
+from stallwatch.live.tree import label, path_of
+from stallwatch.stacks.blocks import Actor, Block, Sighting
+from stallwatch.stacks.deaths import dead_producer
+from stallwatch.stacks.frames import is_a, is_ours, is_users, line_of
+
+MAX_FRAMES = 40
+MAX_DETAIL = 500
+MAX_NAMED = 4
+
+_ADVICE = {
+    "http": 'set a timeout on the client, or Watchdog(http=HttpLimits(), on_stall="retry")',
+    "socket": "check the peer, and give the socket a timeout",
+    "lock": "find out why the holder doesn't let go, or acquire the lock with a timeout",
+    "future": "find who should complete the future, and wait on it with a timeout",
+    "queue": "find who should serve the queue, and wait on it with a timeout",
+    "event": "find who should set the event, and wait on it with a timeout",
+    "thread": "look at what that thread does, and join it with a timeout",
+    "subprocess": "run the child with timeout=, and with stdin=DEVNULL in case it asks a question",
+    "stdin": "remove the prompt, or if someone will answer, use stallwatch.waiting_for_human()",
+    "sleep": "give the wait a deadline, or call stallwatch.mark_progress() if it is at work",
+    "cpu": "check the loop's exit condition, or call stallwatch.mark_progress() if it is at work",
+    "agent": "check the name that it waits on, and that this step gets started",
+}
+_OTHERWISE = 'if this step is just slow, give it a budget; to free it, Watchdog(on_stall="retry")'
+
+
+def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
+    """A culprit, and the advice that goes with it."""
+    culprit, advice = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3)), ""
+    with guarded("reading a stack"):
+        culprit, advice = _read(culprit, trail_of(step, scene.stacks), scene, step)
+    tree = scene.tree(step.run)
+    if waits := tree.waits.get(step):
+        names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
+        detail = f"waits on {names}"
+        if absent := tree.absent(step):
+            detail += f", but {plain(absent[0])} has no open step"
+        culprit, advice = replace(culprit, blocked_on="agent", detail=detail), ""
+    elif step.io is not None and culprit.blocked_on not in ("cpu", "lock"):
+        with guarded("describing a request"):
+            if told := step.io.describe(scene.now):
+                culprit, advice = replace(culprit, blocked_on="http", detail=told[0]), told[1]
+    return culprit, advice or _ADVICE.get(culprit.blocked_on, _OTHERWISE)
+
+
+def thread_culprit(thread: threading.Thread, scene: Scene) -> Culprit:
+    return _read(Culprit([plain(thread.name)]), [scene.stacks.look(thread.ident)], scene, None)[0]
+
+
+def _read(
+    culprit: Culprit, trail: list[Sighting], scene: Scene, step: Step | None
+) -> tuple[Culprit, str]:
+    stacks = scene.stacks
+    if not trail:
+        return replace(culprit, detail="has not started on any thread or task"), ""
+    if (first := stacks.block_of(trail[-1].actor)).relation == "freezes" and trail[-1].frames:
+        trail = [stacks.look(first.on[0])]  # what it awaits is beside the point
+    last = next((each for each in reversed(trail) if each.frames), trail[0])
+    block, advice = _settle(last, trail, scene), ""
+    frames = [frame for each in trail for frame in each.frames]
+    if step is not None and not any(map(is_users, frames)):
+        frames = callers_of(step, stacks) + frames
+    detail = block.describe()
+    if block.kind in ("future", "queue", "event") and not trail[-1].block.on:
+        with guarded("looking for a dead producer"):
+            if death := dead_producer(block.subject, frames):
+                detail += f"; {death}"
+                advice = "fix that error, and have the producer pass its failures on to the waiter"
+    if frozen := _frozen_runs(last, scene):
+        detail += f"; this blocks the event loop, which freezes {frozen}"
+        advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
+    return _with_stack(
+        replace(culprit, blocked_on=block.kind, detail=plain(detail, MAX_DETAIL)), frames
+    ), advice
+
+
+def _settle(last: Sighting, trail: list[Sighting], scene: Scene) -> Block:
+    """The last wait on the trail, with what the rest of the trail adds to it."""
+    block, end = replace(last.block), trail[-1].block
+    if block.kind == "unknown" and last.thread is not None and scene.stacks.is_computing(last):
+        return Block("cpu", "is computing")
+    if end is not last.block and end.what:  # a future, which knows more than its waiter
+        block.kind, block.what, block.on = end.kind, end.what, end.on
+    if block.timeout in (None, ...):
+        block.timeout = next((s.block.timeout for s in trail if s.block.timed), block.timeout)
+    if block.on and end.relation != "freezes":
+        who = ", ".join(dict.fromkeys(_name(actor, scene) for actor in block.on[:MAX_NAMED]))
+        block.what += {"lock": f" held by {who}", "agent": f" from {who}"}.get(
+            block.kind, f", held up by {who}"
+        )
+    block.what = block.what or "is in a call that stallwatch can't see into"
+    return block
+
+
+def _name(actor: Actor, scene: Scene) -> str:
+    if step := scene.stacks.step_of(actor):
+        return label(step.name, step.agent)
+    own = [frame for frame in scene.stacks.look(actor).frames if is_users(frame)]
+    thread = next((each for each in threading.enumerate() if each.ident == actor), None)
+    name = f'the thread "{thread.name}"' if thread else "a task"
+    return f"{name} at {line_of(own[-1])}" if own else name
+
+
+def _frozen_runs(last: Sighting, scene: Scene) -> str:
+    """If this thread is holding up an event loop, the runs on that loop."""
+    if last.thread is None or last.block.what == "runs an idle event loop":
+        return ""
+    names = [plain(run.name) for run in scene.stacks.runs_frozen_by(last.thread)]
+    if not names and not is_a(last.actor, asyncio.Task):
+        return ""
+    shown = ", ".join(f'"{name}"' for name in list(dict.fromkeys(names))[:MAX_NAMED])
+    return f"{len(names)} run{'s' * (len(names) != 1)} ({shown})" if names else "all its tasks"
+
+
+def _with_stack(culprit: Culprit, frames: list[FrameType]) -> Culprit:
+    frames = [frame for frame in frames if not is_ours(frame)]
+    own = [frame for frame in frames if is_users(frame)][-MAX_FRAMES // 2 :]
+    kept = {*own, *frames[len(own) - MAX_FRAMES :]}
+    frames = [frame for frame in frames if frame in kept]
+    return replace(
+        culprit,
+        where=line_of(own[-1]) if own else None,
+        stack=[plain(f"{line_of(frame)} in {frame.f_code.co_name}", 300) for frame in frames],
+        user_frames=[index for index, frame in enumerate(frames) if frame in own],
+    )

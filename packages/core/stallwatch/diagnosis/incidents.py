@@ -1,0 +1,104 @@
+"""Builds the incident for a finding."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from pathlib import PurePath
+
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.diagnosis.culprits import step_culprit
+from stallwatch.guard import guarded
+from stallwatch.incident import Culprit, Incident, Span, plain
+from stallwatch.live.steps import Run, Step
+from stallwatch.live.tree import label
+
+MAX_CULPRITS = 100
+MAX_CYCLE = 1000
+MAX_OPEN_SPANS = 32
+
+
+def diagnose(finding: Finding, scene: Scene) -> Incident:
+    culprits, advice = list(finding.culprits[:MAX_CULPRITS]), finding.advice
+    total = len(finding.culprits) or len(finding.steps)
+    if not culprits:
+        read = [step_culprit(step, scene) for step in finding.steps[:MAX_CULPRITS]]
+        culprits = [culprit for culprit, _ in read]
+        if not advice and read:
+            advice = _deadlock_advice(culprits) if finding.kind == "deadlock" else read[0][1]
+    incident = Incident(
+        kind=finding.kind,
+        run=plain(finding.run.name if finding.run else PurePath(sys.argv[0]).name),
+        summary=plain(finding.summary, 2000),
+        cycle=list(finding.cycle[:MAX_CYCLE]),
+        chain=list(finding.chain[:MAX_CYCLE]),
+        culprits=culprits,
+        more_culprits=total - len(culprits),
+        quiet_for=round(finding.quiet_for, 3),
+        waits=[list(pair) for pair in finding.waits[:MAX_CYCLE]],
+        advice=advice,
+    )
+    return incident if finding.run is None else _with_run(incident, finding, finding.run, scene)
+
+
+def _with_run(incident: Incident, finding: Finding, run: Run, scene: Scene) -> Incident:
+    now, history, stuck = scene.now, list(run.history), set(finding.steps)
+    open_steps = [step for step in scene.tree(run).steps if step is not run]
+    shown = sorted(open_steps, key=lambda step: step not in stuck)[:MAX_OPEN_SPANS]
+    timeline = [
+        Span(
+            label(name, agent),
+            round(now - started, 3),
+            round(now - ended, 3),
+            "failed" if failed else "done",
+        )
+        for name, agent, started, ended, failed, _ in history
+    ] + [
+        Span(
+            label(s.name, s.agent),
+            round(now - s.started, 3),
+            None,
+            "stuck" if s in stuck else "open",
+        )
+        for s in shown
+    ]
+    depth = 0
+    with guarded("measuring a queue"):
+        depth = run.queue_depth() if run.queue_depth else 0
+    return replace(
+        incident,
+        run_id=plain(run.id),
+        branches=_branches(finding.steps[0], open_steps) if finding.steps else 0,
+        steps_completed=run.completed,
+        last_step=label(*history[-1][:2]) if history else None,
+        last_step_ago=round(now - history[-1][3], 3) if history else None,
+        queue_depth=depth,
+        timeline=sorted(timeline, key=lambda span: -span.started),
+    )
+
+
+def _branches(culprit: Step, open_steps: list[Step]) -> int:
+    """The size of the nearest fan-out that a step is part of."""
+    for step in culprit.lineage():
+        count = sum(other.parent is step.parent for other in open_steps)
+        if step.batch is not None:
+            count += sum(entry[5] == step.batch for entry in list(step.run.history))
+        if count > 1:
+            return count
+    return 1
+
+
+def _deadlock_advice(culprits: list[Culprit]) -> str:
+    details = " ".join(culprit.detail for culprit in culprits)
+    kinds = {culprit.blocked_on for culprit in culprits}
+    if "event loop" in details:
+        return "await the coroutine here, or make this blocking call with asyncio.to_thread"
+    if "no free thread" in details:
+        return "don't wait inside a pool on a job of the same pool; give the inner jobs their own"
+    if "lock" in kinds and len(culprits) == 1:
+        return "don't take a lock that this step already holds, or make it re-entrant"
+    if kinds == {"lock"}:
+        return "take these locks in the same order everywhere"
+    if "lock" in kinds:
+        return "release the lock before waiting on another step"
+    return "let one of these steps go first without waiting, or give its wait a timeout"

@@ -1,0 +1,64 @@
+"""Follows a step from the thread or task that opened it to the one that really runs it."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from stallwatch.live import graph
+from stallwatch.live.steps import Step
+from stallwatch.stacks.blocks import Actor, Sighting
+from stallwatch.stacks.frames import is_users
+from stallwatch.stacks.snapshot import Snapshot, actor_of
+
+MAX_HOPS = 50
+
+
+def trail_of(step: Step, stacks: Snapshot) -> list[Sighting]:
+    """Through child tasks and pool jobs, as far as they work for this step."""
+    actor = actor_of(step)
+    trail: list[Sighting] = []
+    while actor is not None and len(trail) < MAX_HOPS:
+        trail.append(stacks.look(actor))
+        block = stacks.block_of(actor)
+        seen = [each.actor for each in trail]
+        onward = block.on if block.relation in ("works", "shared") else ()
+        mine = (a for a in onward if a not in seen and stacks.step_of(a) in (None, step))
+        actor = next(mine, None)
+    return trail
+
+
+def awaited_steps(step: Step, stacks: Snapshot) -> list[Step]:
+    """The other steps that this one waits for, going by its stack."""
+    if step.io is not None and step.io.in_flight and step.task is None:
+        return []
+    trail = trail_of(step, stacks)
+    others = (
+        stacks.step_of(actor) for each in trail[-1:] for actor in stacks.block_of(each.actor).on
+    )
+    return [other for other in others if other and other is not step and not other.parked]
+
+
+def callers_of(step: Step, stacks: Snapshot) -> list[FrameType]:
+    """For a step whose own stack has none of the user's code: the nearest stack that has."""
+    mine = actor_of(step)
+    for ancestor in step.lineage():
+        start = actor_of(ancestor)
+        if start is None or start == mine or ancestor.closed:
+            continue
+        way: list[Actor] = graph.path(_Working(stacks), start, {mine})[:-1] or [start]
+        frames = [frame for actor in way for frame in stacks.look(actor).frames]
+        if any(map(is_users, frames)):
+            return frames
+    return []
+
+
+class _Working(dict[Actor, list[Actor]]):
+    """Edges from an actor to those that work for it, read as they are asked for."""
+
+    def __init__(self, stacks: Snapshot) -> None:
+        self.stacks = stacks
+
+    def __missing__(self, actor: Actor) -> list[Actor]:
+        block = self.stacks.look(actor).block
+        # Past a wide fan-out the user's line is rarely found, and the search would be quadratic.
+        return list(block.on) if block.relation != "holds" and len(block.on) <= MAX_HOPS else []

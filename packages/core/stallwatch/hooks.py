@@ -1,0 +1,51 @@
+"""The plugin hooks. Pass plugins as `Watchdog(plugins=[...])`, or name them in the entry-point
+group `stallwatch`. A hook that raises is logged once and affects nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from stallwatch.detectors.scene import Finding, Scene
+    from stallwatch.incident import Incident
+    from stallwatch.live.steps import Step
+    from stallwatch.watchdog import Watchdog
+
+hookspec = pluggy.HookspecMarker("stallwatch")
+hookimpl = pluggy.HookimplMarker("stallwatch")
+
+
+@hookspec
+def stallwatch_start(watchdog: Watchdog) -> None:
+    """The watchdog's first run is opening, in this process. Called again after a `fork`."""
+
+
+@hookspec
+def stallwatch_detect(scene: Scene) -> Iterable[Finding] | None:
+    """Return what is wrong in the runs that are due a look. On the watchdog thread; do no I/O."""
+
+
+@hookspec
+def stallwatch_opened(incident: Incident, steps: Sequence[Step]) -> None:
+    """An incident has opened on these live steps, and recovery has not touched them yet.
+
+    On the watchdog thread; do no I/O.
+    """
+
+
+@hookspec
+def stallwatch_incident(incident: Incident) -> None:
+    """An incident has opened, escalated or resolved. On a thread of this plugin's own."""
+
+
+@hookspec
+def stallwatch_flush(timeout: float) -> None:
+    """Send what has been held back, within `timeout` seconds. Called by `flush` and at exit."""
+
+
+@hookspec
+def stallwatch_stop() -> None:
+    """The watchdog is closing, or the process is exiting. Follows a flush."""

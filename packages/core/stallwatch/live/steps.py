@@ -1,0 +1,470 @@
+"""Runs and steps: all that happens on the program's own threads.
+
+Nothing here takes a lock, does I/O or grows with the size of the program's state. Steps only
+stamp times and set `Run.due`; the watchdog thread reads them and draws the conclusions.
+
+An interrupt may be sent to a step only while `armed` is true. The sender tests that and sends
+without letting go of the GIL, and a step that has disarmed calls `_land`, so an interrupt always
+surfaces inside the step that it was meant for.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from asyncio import Task, _get_running_loop, current_task
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar, Token, copy_context
+from math import inf
+from threading import get_ident
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from stallwatch.errors import Interrupted, StallError
+from stallwatch.guard import fault, guarded
+from stallwatch.live import laps
+from stallwatch.live.echo import Echo
+from stallwatch.live.fingerprint import unique
+
+if TYPE_CHECKING:
+    from stallwatch.cases import Case
+    from stallwatch.live.waits import Activity, Wait
+    from stallwatch.recovery.orders import Job, Order
+    from stallwatch.watchdog import Watchdog
+
+T = TypeVar("T")
+
+HISTORY = 32  # finished steps that a run remembers, for an incident's timeline
+
+# Exceptions that a framework raises to hand over or to pause, and that are no failures.
+CONTROL_FLOW: set[type[BaseException]] = set()
+
+CURRENT: ContextVar[Step | None] = ContextVar("stallwatch_step", default=None)
+_serials = itertools.count(1)
+
+
+def current() -> Step | None:
+    """The innermost open step of the calling code, or None outside a watched run."""
+    step = CURRENT.get()
+    # A background task can outlive the step that started it. One that was stopped stays current,
+    # so that what is left of it is stopped at its next hook.
+    while step is not None and step.closed and not (step.order and step.order.fired):
+        step = step.parent
+    return step
+
+
+def _land() -> None:
+    """Entering any Python function raises an interrupt that is pending on this thread."""
+
+
+class Step:
+    """One piece of work. Use it once: in a `with`, through `call`, or with `open` and `close`."""
+
+    __slots__ = (
+        "_token",
+        "adopt",
+        "agent",
+        "alive",
+        "armed",
+        "attempts",
+        "batch",
+        "case",
+        "closed",
+        "context",
+        "depth",
+        "digest",
+        "echo",
+        "erred",
+        "excused",
+        "failed",
+        "inner",
+        "input",
+        "io",
+        "job",
+        "kind",
+        "laps",
+        "name",
+        "notes",
+        "order",
+        "output",
+        "parent",
+        "parked",
+        "pauses",
+        "probed",
+        "probed_for",
+        "replaced",
+        "retryable",
+        "review",
+        "run",
+        "started",
+        "task",
+        "thread",
+    )  # fmt: skip
+
+    _token: Token[Step | None]
+    started: float
+    alive: float  # the last sign of life
+
+    def __init__(
+        self,
+        name: str,
+        parent: Step,
+        kind: str = "step",
+        agent: str | None = None,
+        input: object = None,
+    ) -> None:
+        self.name = name
+        self.parent: Step | None = parent
+        self.run: Run = parent.run
+        self.depth: int = parent.depth + 1
+        self.kind = kind  # "model" and "tool" have a meaning to the core; others are labels
+        self.agent: str | None = agent or parent.agent
+        self.input = input  # for its fingerprint and for a fallback; dropped at the close
+        self.output: object = None
+        self.failed = False  # set it where a framework returns an error as a result
+        self.batch: object = None  # siblings with an equal batch run side by side, not in laps
+        self.adopt: Callable[[Any], Any] | None = None  # a fallback's value -> this step's result
+        self.review: Callable[[Any], object] | None = None  # sees the result before the close
+        self.notes: Any = None  # the adapter's own
+        self.io: Activity | None = None
+        self.closed = self.armed = self.parked = self.replaced = self.erred = False
+        self.retryable = True
+        self.thread: int | None = None
+        self.task: Task[Any] | None = None
+        self.context: Context | None = None
+        self.pauses = self.attempts = self.digest = 0
+        self.excused = self.probed = self.probed_for = -inf
+        self.inner: str | None = None  # the last tool that it called
+        self.laps: laps.Laps | None = None
+        self.echo: Echo | None = None
+        self.job: Job | None = None
+        self.order: Order | None = None
+        self.case: Case | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    def step(
+        self, name: str, *, agent: str | None = None, input: object = None, kind: str = "step"
+    ) -> Step:
+        """A child of this step."""
+        return Step(name, self, kind, agent, input)
+
+    @property
+    def own_agent(self) -> str | None:
+        """The agent, if it comes in with this step rather than with one around it."""
+        return self.agent if self.parent is not None and self.agent != self.parent.agent else None
+
+    def lineage(self) -> Iterator[Step]:
+        """This step, its parent, and so on up to the run."""
+        step: Step | None = self
+        while step is not None:
+            yield step
+            step = step.parent
+
+    def open(self) -> Self:
+        """Start watching this step. Raises if the work around it is being stopped."""
+        run, parent = self.run, self.parent
+        if parent is not None and (order := parent.order or run.order) and order.fired:
+            raise order.error(self)
+        self.started = self.alive = now = run.clock()
+        run.steps[self] = None
+        if now + run.settle < run.due:
+            run.look_by(now + run.settle)
+        if run.policies is not None:
+            run.policies.note_start(self)
+        if self.depth > 2 and self.input is not None:
+            laps.note_descent(self)
+        return self
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Stop watching. A finished step is progress, also when it failed."""
+        if self.closed:
+            return
+        self.closed = True
+        run, parent = self.run, self.parent
+        now = run.clock()
+        run.steps.pop(self, None)
+        if error is not None:
+            self.failed = not isinstance(error, tuple(CONTROL_FLOW))
+            self.output = (type(error).__name__, error.args)
+        if parent is not None:
+            parent.alive = now
+            if self.failed or self.erred:
+                parent.erred = True
+            run.completed += 1
+            run.history.append((self.name, self.agent, self.started, now, self.failed, self.batch))
+            try:
+                laps.note_finish(self, parent, now)
+            except Exception as problem:
+                fault("comparing laps", problem)
+            if not run.loops or not laps.is_idling(self):
+                run.moved = run.progressed = now
+            if run.awaited:
+                run.note_answer(self, now)
+            if now + run.settle < run.due:
+                run.look_by(now + run.settle)
+        self.input = self.output = self.job = self.context = self.task = self.adopt = None
+        self.laps = self.echo = self.io = self.review = None
+
+    def bind(self) -> Token[Step | None]:
+        """Make this the current step, run by the calling thread or task."""
+        self.thread = get_ident()
+        loop = _get_running_loop()
+        self.task = None if loop is None else current_task(loop)
+        token = CURRENT.set(self)
+        self.context = copy_context()
+        return token
+
+    def __enter__(self) -> Self:
+        self.open()
+        self._token = self.bind()
+        self.armed = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        try:
+            self.armed = False
+            if self.order is not None:
+                _land()
+        except Interrupted as late:
+            error = late
+        try:
+            if self.order is not None and self.order.applies(self, error):
+                raise self.order.error(self) from None
+        finally:
+            self._leave(error)
+
+    def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run `fn` as this step, in place. Recovery can run it again or replace its result."""
+        self.open()
+        self.job = (fn, args, kwargs)
+        self._token = self.bind()
+        try:
+            result: T = self.attempt(self.job)
+        except BaseException as error:
+            self._leave(error)
+            raise
+        return self._finish(result)
+
+    async def acall(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
+        """`call` for a function whose result is awaited."""
+        self.open()
+        self.job = (fn, args, kwargs)
+        self._token = self.bind()
+        try:
+            result: T = await self.aattempt(self.job)
+        except BaseException as error:
+            self._leave(error)
+            raise
+        return self._finish(result)
+
+    def attempt(self, job: Job) -> Any:
+        """Run a job inside this step, and then whatever recovery puts in its place."""
+        while True:
+            fn, args, kwargs = job
+            try:
+                try:
+                    self.armed = True
+                    result = fn(*args, **kwargs)
+                finally:
+                    self.armed = False
+                    if self.order is not None:
+                        _land()
+            except BaseException as error:
+                if (order := self.order) is None or not order.applies(self, error):
+                    raise
+            else:
+                if (order := self.order) is None or not order.applies(self, None):
+                    return result
+            job = order.next_job(self, awaited=False)
+
+    async def aattempt(self, job: Job) -> Any:
+        while True:
+            fn, args, kwargs = job
+            try:
+                try:
+                    self.armed = True
+                    result = await fn(*args, **kwargs)
+                finally:
+                    self.armed = False
+                    if self.order is not None:
+                        _land()
+            except BaseException as error:
+                if (order := self.order) is None or not order.applies(self, error):
+                    raise
+            else:
+                if (order := self.order) is None or not order.applies(self, None):
+                    return result
+            job = order.next_job(self, awaited=True)
+
+    def _finish(self, result: T) -> T:
+        if self.output is None:
+            self.output = result
+        if self.review is not None:
+            with guarded("reading a step's result"):
+                self.review(result)
+        self._leave(None)
+        return result
+
+    def _leave(self, error: BaseException | None) -> None:
+        try:  # noqa: SIM105
+            CURRENT.reset(self._token)
+        except ValueError:
+            pass  # a generator or coroutine that is being finalised from another context
+        self.close(error)
+
+    def heartbeat(self) -> None:
+        """A sign of life. Raises if this step is being stopped."""
+        if (order := self.order) is not None and order.fired:
+            raise order.error(self)
+        self.alive = self.run.clock()
+
+    def progress(self) -> None:
+        """Real work got done, so this lap is unlike any other."""
+        self.heartbeat()
+        self.digest += unique()
+        self.laps = None
+        self.run.moved = self.run.progressed = self.alive
+
+    def streamed(self, text: str = "") -> None:
+        """New content has arrived. Give its text, if at hand, to have repetition noticed."""
+        run = self.run
+        self.alive = now = run.clock()
+        if text:
+            if self.echo is None:
+                self.echo = Echo()
+            if repeats := self.echo.feed(text):
+                laps.note_echo(self, repeats)
+        if not run.loops or not laps.is_idling(self):
+            run.moved = run.progressed = now
+
+    def excuse(self, seconds: float = 0.0) -> None:
+        """This step is meant to be quiet for so long. Its clocks and the run's start after that."""
+        self.excused = max(self.excused, self.run.clock() + seconds)
+
+    @contextmanager
+    def paused(self, *, human: bool = False) -> Iterator[None]:
+        """This step is meant to be quiet for as long as the block takes."""
+        run = self.run
+        self.pauses += 1
+        run.humans += human
+        try:
+            yield
+        finally:
+            self.excuse()
+            run.moved = self.excused
+            self.pauses -= 1
+            run.humans -= human
+            if human:
+                self.digest += unique()  # a person who repeats an answer is no livelock
+                run.progressed = self.excused
+            run.look_by(self.excused + run.settle)
+
+
+class Run(Step):
+    """One call by the user: the root of a tree of steps. Made by `Watchdog.run`."""
+
+    __slots__ = (
+        "__weakref__", "_id", "_serial", "awaited", "cases", "clock", "completed", "dead_ends",
+        "due", "elsewhere", "error_type", "futures", "history", "humans", "idle", "inherited",
+        "loops", "model_time", "moved", "outer", "policies", "progressed", "queue_depth", "settle",
+        "steps", "waits", "watchdog",
+    )  # fmt: skip
+
+    def __init__(self, watchdog: Watchdog, name: str, id: str | None) -> None:
+        self.run, self.depth, self.agent = self, -1, None
+        super().__init__(name, self, "run")
+        self.parent = None
+        self._id, self._serial = id, next(_serials)
+        self.watchdog = watchdog
+        self.clock = watchdog.clock
+        self.settle = watchdog.settle
+        policies = watchdog.settings.on_stall
+        self.policies = policies if policies.by_name else None
+        self.steps: dict[Step, None] = {}  # the open ones, this run too, oldest first
+        self.history: deque[tuple[str, str | None, float, float, bool, object]]
+        self.history = deque(maxlen=HISTORY)
+        self.completed = self.humans = 0
+        self.model_time = 0.0
+        self.moved = -inf  # where `stall_after` counts from
+        self.progressed = -inf  # the last real progress
+        self.due = inf  # when the watchdog should look next
+        self.waits: dict[Wait, None] = {}
+        self.awaited: dict[str, float] = {}  # a name waited on -> when such a step last finished
+        self.loops: tuple[laps.Loop, ...] = ()
+        self.cases: tuple[Case, ...] = ()
+        self.outer: Step | None = None  # the step of another run that this one runs inside
+        self.inherited = False  # from the parent process, by a fork
+        self.elsewhere: frozenset[str] = frozenset()  # names open in other processes of this run
+
+        # What an adapter may add.
+        self.error_type: type[StallError] = StallError
+        self.queue_depth: Callable[[], int] | None = None
+        self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
+        self.futures: dict[Step, Any] = {}  # a step -> the future that its end completes
+        self.idle: dict[Step, Callable[[], bool]] = {}  # a step -> "nothing can ever wake it"
+
+    @property
+    def id(self) -> str:
+        """The user's own id, or one that no other run in any process has."""
+        return self._id or f"{self.watchdog.token}-{self._serial}"
+
+    @property
+    def shared(self) -> bool:
+        """Whether the user chose the id, so that other processes may have the same run open."""
+        return self._id is not None
+
+    def step(
+        self, name: str, *, agent: str | None = None, input: object = None, kind: str = "step"
+    ) -> Step:
+        """A step of this run, inside the caller's current step if that is of this run too."""
+        parent = CURRENT.get()
+        if parent is None or parent.run is not self or (parent.closed and not parent.order):
+            parent = self
+        return Step(name, parent, kind, agent, input)
+
+    def open(self) -> Self:
+        if (outer := current()) is not None:
+            outer.heartbeat()
+            outer.pauses += 1  # this run is watched itself
+            self.outer = outer
+        self.moved = self.clock()
+        super().open()
+        self.watchdog.admit(self)
+        return self
+
+    def close(self, error: BaseException | None = None) -> None:
+        if not self.closed:
+            super().close(error)
+            if (outer := self.outer) is not None:
+                outer.excuse()
+                outer.pauses -= 1
+                outer.run.look_by(outer.excused + outer.run.settle)
+            self.watchdog.release(self)
+
+    def look_by(self, when: float) -> None:
+        """Have the watchdog look at this run no later than then."""
+        if when < self.due:
+            self.due = when
+        if self.inherited and len(self.steps) > 0:
+            self.inherited = False
+            self.watchdog.admit(self)
+
+    def note_answer(self, step: Step, now: float) -> None:
+        for name in (step.name, step.agent):
+            if name in self.awaited:
+                self.awaited[name] = now
+
+    def dead_end(self, join: str, arrived: list[str], missing: list[str]) -> None:
+        """Report a step that never ran because its join got only some of its inputs."""
+        self.dead_ends += ((join, arrived, missing),)
+        self.look_by(-inf)
+
+
+def new_token() -> str:
+    return os.urandom(4).hex()

@@ -1,0 +1,91 @@
+"""Finds a watchdog's plugins and calls their hooks, each apart from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from stallwatch import hooks
+from stallwatch.errors import SettingError
+from stallwatch.guard import fault, guarded
+
+if TYPE_CHECKING:
+    from stallwatch.incident import Incident
+    from stallwatch.settings import Settings
+
+
+class Plugins:
+    def __init__(self, plugins: Iterable[object]) -> None:
+        self.manager = pluggy.PluginManager("stallwatch")
+        self.manager.add_hookspecs(hooks)
+        for plugin in plugins:
+            self.add(plugin)
+        for name, plugin in _installed():
+            with guarded(f"registering the plugin {name}"):
+                self.add(plugin)
+
+    def add(self, plugin: object) -> None:
+        if self.manager.is_registered(plugin):
+            return
+        try:
+            self.manager.register(plugin, f"{name_of(plugin)}-{id(plugin)}")
+            self.manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            self.manager.unregister(plugin)
+            raise SettingError(f"plugins: {error}") from None
+        if not self.manager.get_hookcallers(plugin):
+            raise SettingError(f"plugins: {name_of(plugin)} has no @stallwatch.hookimpl method")
+
+    def implementing(self, hook: str) -> list[pluggy.HookImpl]:
+        """In the order of registration, so built-in detectors rank their kinds."""
+        caller: pluggy.HookCaller = getattr(self.manager.hook, hook)
+        return caller.get_hookimpls()
+
+    def call(self, hook: str, **arguments: object) -> None:
+        for implementation in self.implementing(hook):
+            call_one(implementation, **arguments)
+
+
+def call_one(implementation: pluggy.HookImpl, **arguments: object) -> list[Any]:
+    """Call one plugin and list what it returned. pluggy's own loop would end at the first fault."""
+    try:
+        result = implementation.function(*[arguments[name] for name in implementation.argnames])
+        return list(result) if isinstance(result, Iterable) else []
+    except (Exception, SystemExit) as error:
+        fault(f"the plugin {name_of(implementation.plugin)}", error)
+        return []
+
+
+def name_of(plugin: object) -> str:
+    return str(getattr(plugin, "__name__", type(plugin).__name__))
+
+
+def built_in(
+    settings: Settings, on_incident: Callable[[Incident], object] | None
+) -> Iterator[object]:
+    """The plugins that these settings ask for. One that isn't asked for isn't imported."""
+    from stallwatch.alerts import callback, jsonl, logger
+    from stallwatch.detectors import dead_end, deadlock, exit_hang, inferred, livelock, stall
+
+    # What can be proved comes first, so that the stall timer only gets what is left.
+    yield from (deadlock, inferred.InferredDeadlocks(), livelock, dead_end.DeadEnds(), stall)
+    yield exit_hang.ExitHang()
+    yield logger
+    if on_incident is not None:
+        yield callback.Callback(on_incident)
+    if settings.incident_log:
+        yield jsonl.IncidentLog(settings.incident_log)
+
+
+@cache
+def _installed() -> list[tuple[str, object]]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in entry_points(group="stallwatch"):
+        with guarded(f"loading the plugin {entry.name}"):
+            found.append((entry.name, entry.load()))
+    return found

@@ -1,0 +1,132 @@
+"""The one watchdog thread, and the life of the process around it: suspension, fork and exit."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (its exit hook must be older than ours)
+import os
+import threading
+import time
+import weakref
+from typing import TYPE_CHECKING
+
+from stallwatch.guard import guarded
+from stallwatch.recovery import interrupts, threads
+from stallwatch.stacks import deaths
+from stallwatch.stacks.frames import stopped_in_debugger
+
+if TYPE_CHECKING:
+    from stallwatch.watchdog import Watchdog
+
+TICK = 0.1
+LOST_TIME = 0.5  # a tick that comes this late means that the process was not running
+EXIT_FLUSH = 5.0
+
+
+class Process:
+    def __init__(self) -> None:
+        # Weak, so that a watchdog that nobody uses any more takes its threads with it.
+        self._watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+        self._owing: list[Watchdog] = []  # those with work left, which must not be collected
+        self._hooked = False
+        self._reset()
+        os.register_at_fork(after_in_child=self._after_fork) if hasattr(os, "fork") else None
+
+    def _reset(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._alarm = threading.Event()
+        self._asleep = False
+        self.latest: Watchdog | None = None  # the one that reports for the process as a whole
+        self.main_ended: float | None = None
+        self.hosts: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # threads that ran runs
+        self.serving = False  # a run has started since the main thread ended
+
+    def serve(self, watchdog: Watchdog) -> None:
+        with self._lock:
+            self._watchdogs.add(watchdog)
+            if not self._hooked:
+                self._hooked = True
+                deaths.start_recording()
+                atexit.register(self._at_exit)
+                if threading.main_thread().is_alive():
+                    with guarded("watching for the main thread's end"):
+                        threading._register_atexit(self._at_main_end)  # type: ignore[attr-defined]
+            if watchdog.threaded:
+                self.latest = watchdog
+                if self._thread is None:
+                    self._thread = threading.Thread(
+                        target=self._run, name="stallwatch", daemon=True
+                    )
+                    self._thread.start()
+
+    def forget(self, watchdog: Watchdog) -> None:
+        with self._lock:
+            self._watchdogs.discard(watchdog)
+            if self.latest is watchdog:
+                self.latest = None
+
+    def note_run(self) -> None:
+        thread = threading.current_thread()
+        if thread is threading.main_thread():
+            interrupts.prepare(recovering=False)
+        else:
+            self.hosts.add(thread)
+            self.serving = self.main_ended is not None
+        if self._asleep:
+            self.wake()
+
+    def wake(self) -> None:
+        self._asleep = False
+        self._alarm.set()
+
+    def _all(self) -> list[Watchdog]:
+        with self._lock:
+            return list(self._watchdogs)
+
+    def _run(self) -> None:
+        last, spent = time.monotonic(), time.thread_time()
+        while True:
+            self._asleep = True  # before the check, so that a run that opens after it wakes us
+            self._owing = [each for each in self._all() if each.threaded and each.busy]
+            if self._owing or self.main_ended is not None:
+                self._asleep = False
+                self._alarm.wait(TICK)
+            else:
+                self._alarm.wait()
+                last = time.monotonic()
+            self._alarm.clear()
+            now, working = time.monotonic(), time.thread_time() - spent
+            lost = now - last - TICK - working
+            with guarded("looking at the runs"):
+                self._tick(now, now - last if stopped_in_debugger() else lost * (lost > LOST_TIME))
+            last, spent = now, spent + working
+
+    def _tick(self, now: float, lost: float) -> None:
+        if lost and self.main_ended is not None:
+            self.main_ended += lost
+        for watchdog in self._all():
+            if watchdog.threaded and (watchdog.busy or self.main_ended is not None):
+                if lost:
+                    watchdog.discount(lost, now)
+                watchdog.look(now)
+
+    def _at_main_end(self) -> None:
+        self.main_ended = time.monotonic()
+        threads.release_abandoned()
+        self.wake()
+
+    def _at_exit(self) -> None:
+        self.main_ended = None
+        deadline = time.monotonic() + EXIT_FLUSH
+        for watchdog in self._all():
+            watchdog.close(max(deadline - time.monotonic(), 0.1))
+
+    def _after_fork(self) -> None:
+        watchdogs = list(self._watchdogs)
+        self._reset()
+        for watchdog in watchdogs:
+            watchdog.after_fork()
+
+
+process = Process()

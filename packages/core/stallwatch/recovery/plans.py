@@ -1,0 +1,66 @@
+"""Decides which step is stopped for a finding, and what follows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from stallwatch.live.tree import label
+from stallwatch.recovery.orders import Order
+
+if TYPE_CHECKING:
+    from stallwatch.cases import Case
+    from stallwatch.detectors.scene import Finding, Scene
+    from stallwatch.live.steps import Run, Step
+    from stallwatch.recovery.policy import Recover
+
+
+def for_finding(case: Case, finding: Finding, scene: Scene) -> list[Order]:
+    policies, run = scene.settings.on_stall, finding.run
+    if run is None or run.closed:
+        return []
+    if finding.remedy == "run":
+        concerned = [*finding.victims, *finding.steps] or [run]
+        named = (name for culprit in finding.culprits for name in reversed(culprit.path))
+        own = [policies.by_name[name] for name in named if name in policies.by_name]
+        return [abort(case, run)] if any(own or map(policies.of, concerned)) else []
+    steps = [step for step in finding.steps if not step.closed and policies.of(step)]
+    if finding.remedy == "one" and steps:
+        from stallwatch.recovery.reach import can_interrupt
+
+        victims = [s for s in finding.victims if s in steps and can_interrupt(s, scene.stacks)]
+        # Where the stopped attempt can't let go of what it holds, a second would be stuck too.
+        for victim in victims:
+            if order := _recovery(case, victim, policies.of(victim)):
+                return [order]
+            if victim.attempts:
+                break
+        return [_give_up(case, (victims or steps)[0], policies.of(steps[0]))]
+    orders: dict[Step, Order] = {}
+    for step in steps:
+        order = _recovery(case, step, policies.of(step))
+        if order is None:
+            return [_give_up(case, step, policies.of(step))]
+        orders.setdefault(order.target, order)
+    return list(orders.values())
+
+
+def abort(case: Case, run: Run) -> Order:
+    return Order(case, "abort", run, run)
+
+
+def _recovery(case: Case, step: Step, policy: Recover | None) -> Order | None:
+    """A retry or fallback of the innermost step that can be called again, if any is left."""
+    target = next((each for each in step.lineage() if each.job is not None), None)
+    if target is None or policy is None or any(each.replaced for each in step.lineage()):
+        return None
+    if target.attempts < policy.retries and target.retryable:
+        return Order(case, "retry", target, step)
+    return policy.fallback and Order(case, "fallback", target, step, policy.fallback)
+
+
+def _give_up(case: Case, step: Step, policy: Recover | None) -> Order:
+    if policy and (policy.retries or policy.fallback):
+        again = any(each.attempts for each in step.lineage())
+        why = "is stuck again, and its policy is used up" if again else "can't safely be run again"
+        case.escalate(f"{label(step.name, step.agent)} {why}, so the run is being aborted.")
+    return abort(case, step.run)

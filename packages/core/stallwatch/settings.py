@@ -1,0 +1,147 @@
+"""Settings, from `Watchdog` arguments and `STALLWATCH_<NAME>` variables. Arguments win."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stallwatch.durations import seconds
+from stallwatch.errors import SettingError
+from stallwatch.guard import warn_once
+from stallwatch.http.limits import HttpLimits
+from stallwatch.recovery.policy import Policies
+
+STALL_AFTER = 300.0
+MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
+PREFIX = "STALLWATCH_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked settings. Those that may hold a secret stay out of the repr."""
+
+    stall_after: float = STALL_AFTER
+    silent_after: float = STALL_AFTER
+    model_patience: float | None = MODEL_PATIENCE  # None once the user has set a limit
+    budgets: Mapping[str, float] = field(default_factory=dict)
+    on_stall: Policies = field(default_factory=Policies)
+    http: HttpLimits | None = None
+    notify: tuple[str, ...] = field(default=(), repr=False)
+    notifly_url: str | None = field(default=None, repr=False)
+    notifly_token: str | None = field(default=None, repr=False)
+    ping_url: str | None = field(default=None, repr=False)
+    ping_when_idle: bool = False
+    incident_log: Path | None = None
+    store: str | None = field(default=None, repr=False)
+    run_id: str | None = None
+
+    @classmethod
+    def load(cls, **given: object) -> Settings:
+        _warn_of_strays()
+        values: dict[str, Any] = {}
+        for name, parse in PARSERS.items():
+            value, label = given.get(name), name
+            if value is None:
+                value, label = os.environ.get(variable(name), ""), f"{name} ({variable(name)})"
+                if not value.strip():
+                    continue
+            try:
+                values[name] = parse(value.strip() if isinstance(value, str) else value)
+            except (TypeError, ValueError, OSError) as error:
+                raise SettingError(f"{label}: {error}") from None
+        if "stall_after" in values or "silent_after" in values:
+            values["model_patience"] = None
+        values.setdefault("silent_after", values.get("stall_after", STALL_AFTER))
+        return cls(**values)
+
+
+def variable(name: str) -> str:
+    """The environment variable of a setting."""
+    return name.upper() if name.startswith("notifly_") else PREFIX + name.upper()
+
+
+def _table(value: object) -> Mapping[str, Any]:
+    table = json.loads(value) if isinstance(value, str) and value.startswith("{") else value
+    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+        raise TypeError('expected a table with names as keys, in JSON such as {"name": "5m"}')
+    return table
+
+
+def _budgets(value: object) -> dict[str, float]:
+    budgets = {}
+    for name, length in _table(value).items():
+        try:
+            budgets[name] = seconds(length)
+        except ValueError as error:
+            raise ValueError(f"{name!r}: {error}") from None
+    return budgets
+
+
+def _on_stall(value: object) -> Policies:
+    return Policies.parse(_table(value) if isinstance(value, str) and "{" in value else value)
+
+
+def _http(value: object) -> HttpLimits:
+    return value if isinstance(value, HttpLimits) else HttpLimits(**_table(value))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected text, got {type(value).__name__}")
+    return value
+
+
+def _urls(value: object) -> tuple[str, ...]:
+    urls = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
+
+
+def _switch(value: object) -> bool:
+    from click import BOOL, BadParameter
+
+    try:
+        return bool(BOOL(str(value)))
+    except BadParameter:
+        raise ValueError(f"expected true or false, got {value!r}") from None
+
+
+def _log_file(value: Any) -> Path:
+    # Absolute, since the program may change directory later.
+    path = Path(value).expanduser().absolute()
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder, not a file")
+    existing = next(place for place in (path, *path.parents) if place.exists())
+    if (existing != path and not existing.is_dir()) or not os.access(existing, os.W_OK):
+        raise ValueError(f"{path} can't be written")
+    return path
+
+
+PARSERS: dict[str, Callable[[Any], object]] = {
+    "stall_after": seconds,
+    "silent_after": seconds,
+    "budgets": _budgets,
+    "on_stall": _on_stall,
+    "http": _http,
+    "notify": _urls,
+    "notifly_url": _text,
+    "notifly_token": _text,
+    "ping_url": _text,
+    "ping_when_idle": _switch,
+    "incident_log": _log_file,
+    "store": _text,
+    "run_id": _text,
+}
+
+
+def _warn_of_strays() -> None:
+    known = [variable(name) for name in PARSERS]
+    for name in os.environ:
+        if name.upper().startswith(PREFIX) and name not in known:
+            from difflib import get_close_matches
+
+            [nearest] = get_close_matches(name.upper(), known, n=1, cutoff=0)
+            warn_once(f"{name} is not a setting and has no effect; the nearest is {nearest}")

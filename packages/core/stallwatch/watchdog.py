@@ -1,0 +1,237 @@
+"""The watchdog: holds the open runs, shows them to the detectors and passes on what they find."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import inf
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
+
+from stallwatch.alerts.delivery import Delivery
+from stallwatch.cases import Cases
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.errors import SettingError
+from stallwatch.guard import guarded
+from stallwatch.live.steps import Run, current, new_token
+from stallwatch.plugins import Plugins, built_in, call_one
+from stallwatch.process import process
+from stallwatch.recovery import interrupts
+from stallwatch.settings import Settings
+
+if TYPE_CHECKING:
+    from stallwatch.durations import Duration
+    from stallwatch.http.limits import HttpLimits
+    from stallwatch.incident import Incident
+    from stallwatch.recovery.policy import Policy
+
+SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
+
+
+class Watchdog:
+    """Watches runs. A setting that isn't given comes from its `STALLWATCH_<NAME>` variable.
+
+    With a `clock` of its own a watchdog has no thread, and looks only when `look` is called.
+    """
+
+    def __init__(
+        self,
+        *,
+        stall_after: Duration | None = None,
+        silent_after: Duration | None = None,
+        budgets: Mapping[str, Duration] | str | None = None,
+        on_stall: Policy | Mapping[str, Policy] | None = None,
+        http: HttpLimits | Mapping[str, Any] | str | None = None,
+        notify: Sequence[str] | str | None = None,
+        notifly_url: str | None = None,
+        notifly_token: str | None = None,
+        ping_url: str | None = None,
+        ping_when_idle: bool | None = None,
+        incident_log: str | PathLike[str] | None = None,
+        store: str | None = None,
+        run_id: str | None = None,
+        on_incident: Callable[[Incident], object] | None = None,
+        plugins: Iterable[object] = (),
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        self.settings = settings = Settings.load(**given)
+        if on_incident is not None and not callable(on_incident):
+            raise SettingError(
+                f"on_incident: expected a callable, got {type(on_incident).__name__}"
+            )
+        if isinstance(plugins, str) or not isinstance(plugins, Iterable):
+            raise SettingError("plugins: expected a list of plugin objects")
+        self.plugins = Plugins([*built_in(settings, on_incident), *plugins])
+        self.clock = clock or time.monotonic
+        self.threaded = clock is None
+        limits = (settings.stall_after, settings.silent_after, *settings.budgets.values())
+        self.settle = min(SETTLE, *limits)
+        self._begin()
+        interrupts.prepare(recovering=settings.on_stall.recovers)
+
+    def _begin(self) -> None:
+        """Set up all that belongs to one process."""
+        self.token = new_token()
+        self.runs: dict[Run, None] = {}
+        self.cases = Cases(self)
+        self.delivery = Delivery(self.plugins)
+        self._last_progress = -inf
+        self._closing: deque[Run] = deque()
+        self._lock = threading.RLock()
+        self._started = False
+
+    def run(self, name: str, *, id: str | None = None) -> Run:
+        """A run, to use in a `with`. Processes that share a store share the runs of equal `id`."""
+        return Run(self, name, self.settings.run_id if id is None else str(id))
+
+    def cancel(self, run_id: str) -> bool:
+        """Stop a run and all inside it; its caller gets a `StallError`. False if it isn't open."""
+        runs = [run for run in list(self.runs) if run.id == str(run_id)]
+        with self._lock:
+            for run in runs:
+                self.cases.cancel(run, Scene(self, [run]))
+        process.wake()
+        return bool(runs)
+
+    def diagnose(self, run: Run) -> Incident:
+        """What each open step of a run is doing now. It opens no incident and alerts nobody."""
+        return self.cases.dump(run, Scene(self, [run]))
+
+    def publish(self, incident: Incident) -> None:
+        """Hand an incident to every channel. Never blocks."""
+        self.start()
+        self.delivery.send(incident)
+
+    def flush(self, timeout: float = 10.0) -> bool:
+        """Wait until what has been found so far is delivered. False if the time ran out."""
+        deadline = time.monotonic() + timeout
+        if self._lock.acquire(timeout=timeout):
+            try:
+                self._look([run for run in list(self.runs) if run.loops or run.dead_ends])
+            finally:
+                self._lock.release()
+        return self.delivery.flush(deadline)
+
+    def close(self, timeout: float = 10.0) -> None:
+        """Flush, and let go of threads and connections until the next run. Called at exit."""
+        if self._started:
+            self.flush(timeout)
+            self._started = False
+            process.forget(self)
+            self.plugins.call("stallwatch_stop")
+            self.delivery.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def last_progress(self) -> float:
+        """When any run last made real progress, on this watchdog's clock."""
+        return max([self._last_progress, *(run.progressed for run in list(self.runs))])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.runs or self._closing or self.cases.pending)
+
+    def start(self) -> None:
+        """Start the threads. The first run does that."""
+        if self._started:
+            return
+        with self._lock:
+            if not self._started:
+                self._started = True
+                with guarded("starting the watchdog"):
+                    self.delivery.start()
+                    process.serve(self)
+                self.plugins.call("stallwatch_start", watchdog=self)
+
+    def admit(self, run: Run) -> None:
+        self.runs[run] = None
+        self.start()
+        process.note_run()
+
+    def release(self, run: Run) -> None:
+        if not run.failed:
+            run.progressed = self.clock()
+        self._last_progress = max(self._last_progress, run.progressed)
+        if run.loops or run.dead_ends:
+            self._closing.append(run)
+            process.wake()
+        self.runs.pop(run, None)
+
+    def look(self, now: float | None = None) -> None:
+        """Run the detectors over the runs that are due, and move recoveries along."""
+        with self._lock:
+            now = self.clock() if now is None else now
+            self._look([run for run in list(self.runs) if run.due <= now], now)
+
+    def look_now(self, run: Run) -> None:
+        """From one of the run's own threads: have recovery act on the run before it goes on."""
+        if self.settings.on_stall.recovers:
+            with self._lock:
+                self._look([run])
+
+    def _look(self, runs: list[Run], now: float | None = None) -> None:
+        for run in runs:
+            run.due = inf  # first, so that a step that moves during the look asks for another
+        closed = [self._closing.popleft() for _ in range(len(self._closing))]
+        scene = Scene(self, runs, closed, now)
+        for detector in self.plugins.implementing("stallwatch_detect"):
+            findings: list[Finding] = call_one(detector, scene=scene)
+            for finding in findings:
+                with guarded("opening an incident"):
+                    self.cases.take(finding, scene)
+        self.cases.advance(scene)
+
+    def discount(self, seconds: float, now: float) -> None:
+        """So many seconds have passed in which the program was not allowed to run."""
+        for run in list(self.runs):
+            run.moved = min(run.moved + seconds, now)
+            for wait in list(run.waits):
+                wait.since = min(wait.since + seconds, now)
+            for step in list(run.steps):
+                step.alive = min(step.alive + seconds, now)
+                step.started = min(step.started + seconds, now)
+                if step.excused < now:
+                    step.excused = min(step.excused + seconds, now)
+
+    def after_fork(self) -> None:
+        """The parent's runs stay the parent's. One comes back if this process adds a step to it."""
+        inherited, mine = list(self.runs), current()
+        self._begin()
+        for run in inherited:
+            for step in run.steps:
+                step.parked = True
+            run.steps.clear()
+            run.waits.clear()
+            run.cases = run.loops = ()
+            run.due, run.inherited = inf, True
+        if mine is not None:
+            mine.run.moved = self.clock()
+
+
+_default: Watchdog | None = None
+
+
+def default_watchdog() -> Watchdog:
+    """The process's own watchdog, set up from the environment when it is first needed."""
+    global _default
+    if _default is None:
+        made = Watchdog()
+        _default = _default or made
+    return _default
+
+
+def set_default_watchdog(watchdog: Watchdog | None) -> None:
+    global _default
+    _default = watchdog
+
+
+def existing_default() -> Watchdog | None:
+    return _default

@@ -1,0 +1,10 @@
+"""stallwatch for LangGraph: `graph.invoke(inputs, {"callbacks": [StallwatchCallback()]})`."""
+
+from stallwatch.adapter import require
+
+require("langgraph", extra="langgraph")
+
+from stallwatch_langgraph.callback import StallwatchCallback  # noqa: E402
+from stallwatch_langgraph.seams import install, seams  # noqa: E402
+
+__all__ = ["StallwatchCallback", "install", "seams"]

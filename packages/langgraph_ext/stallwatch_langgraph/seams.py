@@ -1,0 +1,78 @@
+"""Every place in LangGraph and LangChain that is wrapped. A wrapper acts only in watched runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from stallwatch.adapter import PASS_THROUGH, Seams
+from stallwatch_langgraph import calls, graphs, values
+
+seams = Seams("langgraph")
+
+_CHAT = "langchain_core.language_models.chat_models:BaseChatModel"
+_LLM = "langchain_core.language_models.llms:BaseLLM"
+_TOOL = "langchain_core.tools.base:BaseTool"
+_MANAGER = "langchain_core.callbacks.manager"
+_LIMITER = "langchain_core.rate_limiters:InMemoryRateLimiter"
+
+_WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "watching graphs": {
+        "langgraph.pregel.main:Pregel.stream": graphs.wrap_stream,
+        "langgraph.pregel.main:Pregel.astream": graphs.wrap_astream,
+    },
+    "watching nodes": {
+        "langgraph.pregel._runner:run_with_retry": graphs.wrap_node,
+        "langgraph.pregel._runner:arun_with_retry": graphs.wrap_async_node,
+    },
+    "finding dead ends and loops of nodes": {
+        "langgraph.pregel._loop:PregelLoop.tick": graphs.wrap_tick,
+    },
+    "telling retries from loops": {
+        "langgraph.pregel._retry:_should_retry_on": graphs.wrap_retry_check,
+    },
+    "watching tools": {
+        f"{_TOOL}.run": partial(calls.wrap_call, calls.tool_step),
+        f"{_TOOL}.arun": partial(calls.wrap_async_call, calls.tool_step),
+    },
+    "watching model calls": {
+        f"{_CHAT}._generate_with_cache": partial(calls.wrap_call, calls.chat_step),
+        f"{_CHAT}._agenerate_with_cache": partial(calls.wrap_async_call, calls.chat_step),
+        f"{_CHAT}.stream": calls.wrap_stream,
+        f"{_CHAT}.astream": calls.wrap_astream,
+        f"{_LLM}._generate_helper": partial(calls.wrap_call, calls.completion_step),
+        f"{_LLM}._agenerate_helper": partial(calls.wrap_async_call, calls.completion_step),
+    },
+    "counting tokens as progress": {
+        f"{_MANAGER}:CallbackManagerForLLMRun.on_llm_new_token": calls.wrap_token,
+        f"{_MANAGER}:AsyncCallbackManagerForLLMRun.on_llm_new_token": calls.wrap_token,
+        f"{_MANAGER}:CallbackManagerForLLMRun.on_stream_event": calls.wrap_stream_event,
+        f"{_MANAGER}:AsyncCallbackManagerForLLMRun.on_stream_event": calls.wrap_stream_event,
+    },
+    "excusing the rate limiter's pauses": {
+        f"{_LIMITER}.acquire": calls.wrap_rate_limit,
+        f"{_LIMITER}.aacquire": calls.wrap_async_rate_limit,
+    },
+}
+
+
+@cache
+def attach() -> None:
+    values.register()
+    PASS_THROUGH.update(
+        (
+            "langgraph.prebuilt.tool_node",
+            "langchain_core.tools.base",
+            "langchain_core.runnables.config",
+        )
+    )
+    for feature, wrappers in _WRAPPERS.items():
+        for place, wrapper in wrappers.items():
+            seams.wrap(place, feature, wrapper)
+
+
+def install() -> None:
+    """Watch every graph in this process, with the default watchdog."""
+    attach()
+    graphs.watch_everything = True

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from support import OFFLINE, Clock, Watched
+from support.model_server import ModelServer
+
+os.environ.update(OFFLINE)
+for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOTIFLY_"))]:
+    del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def watch():
+    """`watch(stall_after=0.3)` makes a watchdog on the real clock that records its incidents."""
+    made = []
+
+    def make(**options):
+        made.append(Watched(**options))
+        return made[-1]
+
+    yield make
+    for watchdog in made:
+        watchdog.close()
+
+
+@pytest.fixture
+def simulate(watch):
+    """Like `watch`, on a clock that moves only with `watchdog.advance(seconds)`."""
+    return lambda **options: watch(clock=Clock(), **options)
+
+
+@pytest.fixture
+def model():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def no_fault_is_swallowed(request, caplog):
+    """stallwatch logs its own faults and carries on, which would hide them from a test."""
+    from stallwatch import guard
+
+    guard._said.clear()
+    yield
+    if request.node.get_closest_marker("faults") is None:
+        records = caplog.get_records("call")
+        assert not [r.exc_info for r in records if r.name == "stallwatch" and r.exc_info]
