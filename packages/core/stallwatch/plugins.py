@@ -67,8 +67,9 @@ def built_in(
     settings: Settings, on_incident: Callable[[Incident], object] | None
 ) -> Iterator[object]:
     """The plugins that these settings ask for. One that isn't asked for isn't imported."""
-    from stallwatch.alerts import callback, jsonl, logger
+    from stallwatch.alerts import callback, channels, jsonl, logger
     from stallwatch.detectors import dead_end, deadlock, exit_hang, inferred, livelock, stall
+    from stallwatch.http import plugin as http
 
     # What can be proved comes first, so that the stall timer only gets what is left.
     yield from (deadlock, inferred.InferredDeadlocks(), livelock, dead_end.DeadEnds(), stall)
@@ -78,6 +79,12 @@ def built_in(
         yield callback.Callback(on_incident)
     if settings.incident_log:
         yield jsonl.IncidentLog(settings.incident_log)
+    yield from channels.plugins(settings)
+    yield from http.plugins(settings)
+    if settings.store:
+        from stallwatch.store import plugin as store
+
+        yield from store.plugins(settings)
 
 
 @cache

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import plain
 from stallwatch.live import graph
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import Named, label
+from stallwatch.live.steps import Run, Step
+from stallwatch.live.tree import Named, Node, label
 from stallwatch.live.waits import CONFIRM_AFTER, Wait
 
 MAX_VICTIMS = 8
@@ -20,29 +21,31 @@ MAX_SHOWN = 12
 @hookimpl
 def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
     for run in scene.runs:
-        if not run.waits:
-            continue
-        tree = scene.tree(run)
-        waits = [wait for waits in tree.waits.values() for wait in waits]
-        young = {wait for wait in waits if scene.now < wait.since + CONFIRM_AFTER}
-        for wait in young:
-            run.look_by(wait.since + CONFIRM_AFTER)
-        needs: dict[Any, graph.Clauses[Any]] = graph.explore(
-            waits, lambda node: [] if node in young else tree.needs(node)
-        )
-        edges = graph.stuck(needs)
-        for knot in graph.roots(edges):
-            standing = sorted((n for n in knot if isinstance(n, Wait)), key=lambda wait: wait.since)
-            if any(wait.step.case is None for wait in standing):
-                yield knot_finding(
-                    scene,
-                    needs,
-                    [*standing, *(node for node in knot if not isinstance(node, Wait))],
-                    step_of=lambda node: node.step if isinstance(node, Wait) else None,
-                    over=lambda standing=standing, run=run: any(
-                        w not in run.waits for w in standing
-                    ),  # type: ignore[misc]
-                )
+        if run.waits:
+            yield from _knots(scene, run)
+
+
+def _knots(scene: Scene, run: Run) -> Iterator[Finding]:
+    tree = scene.tree(run)
+    waits: list[Node] = [wait for waits in tree.waits.values() for wait in waits]
+    young = {w for w in waits if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
+    for wait in young:
+        run.look_by(wait.since + CONFIRM_AFTER)
+    needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
+    for knot in graph.roots(graph.stuck(needs)):
+        standing = sorted((n for n in knot if isinstance(n, Wait)), key=lambda wait: wait.since)
+        if any(wait.step.case is None for wait in standing):
+            yield knot_finding(
+                scene,
+                needs,
+                [*standing, *(node for node in knot if not isinstance(node, Wait))],
+                step_of=lambda node: node.step if isinstance(node, Wait) else None,
+                over=partial(_any_has_ended, standing),
+            )
+
+
+def _any_has_ended(waits: list[Wait]) -> bool:
+    return any(wait not in wait.step.run.waits for wait in waits)
 
 
 def knot_finding(
