@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import click
 
 COMMANDS = ("run", "report", "check", "monitor", "top", "dump", "cancel", "demo")
+
+
+class HandOver(BaseException):
+    """Raised by a command to have `program` called outside click, which would otherwise rewrite
+    its Ctrl-C, EOFError and broken pipe, and be the parent of the program's own click context."""
+
+    def __init__(self, program: Callable[[], None]) -> None:
+        self.program = program
 
 
 class _Commands(click.Group):
@@ -19,9 +29,18 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.main(*args, windows_expand_args=False, **kwargs)
+        except HandOver as request:
+            program = request.program
+        return program()
+
 
 @click.group(
-    cls=_Commands, name="stallwatch", context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    name="stallwatch",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="stallwatch")
 def main() -> None:

@@ -1,0 +1,101 @@
+"""`stallwatch run`: watches a program that has no line of ours in it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import click
+
+from stallwatch.cli import HandOver
+from stallwatch.cli.launch import launch
+from stallwatch.cli.options import settings_options
+from stallwatch.errors import SettingError
+from stallwatch.guard import guarded, warn_once
+from stallwatch.install import install
+from stallwatch.settings import variable
+from stallwatch.watchdog import Watchdog
+
+
+@click.command(
+    "run",
+    context_settings={"allow_interspersed_args": False},
+    short_help="Run a Python program and watch it, with no change to its code.",
+)
+@click.option("-m", "module", is_flag=True, help="PROGRAM is a module, as in python -m.")
+@settings_options()
+@click.option("--no-store", is_flag=True, help="Use no store. The default here is --store local.")
+@click.argument("program")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(
+    program: str, arguments: tuple[str, ...], module: bool, no_store: bool, settings: dict[str, Any]
+) -> None:
+    """Run PROGRAM as python would, and watch every graph, crew, flow, runtime and team in it.
+
+    Settings go before PROGRAM. All that follows it is the program's own.
+
+    \b
+      stallwatch run app.py --topic bees
+      stallwatch run --stall-after 2m --on-stall retry -m myapp.worker
+    """
+    if not module and not os.access(program, os.R_OK):
+        cause = "permission denied" if os.path.exists(program) else "no such file"
+        hint = f"; for a module, use -m {program}" if shutil.which(program) else ""
+        if program.startswith("python"):
+            hint = '; leave out "python"'
+        raise click.UsageError(f"can't open {program!r}: {cause}{hint}")
+    if no_store:
+        if "store" in settings:
+            raise click.UsageError("--store and --no-store exclude each other")
+        os.environ.pop(variable("store"), None)
+    _watch(settings, local_store=not no_store)
+    # As variables they also reach a watchdog that the program makes, and its child processes.
+    for name, value in settings.items():
+        os.environ[variable(name)] = value if isinstance(value, str) else json.dumps(value)
+    raise HandOver(partial(launch, program, arguments, module=module))
+
+
+def _watch(settings: dict[str, Any], local_store: bool) -> None:
+    import wrapt
+
+    install(_watchdog(settings, local_store))
+    wrapt.register_post_import_hook(partial(_follow_spawns, local_store), "multiprocessing.spawn")
+
+
+def _watchdog(settings: dict[str, Any], local_store: bool) -> Watchdog:
+    if not local_store or "store" in settings or os.environ.get(variable("store"), "").strip():
+        return Watchdog(**settings)
+    try:
+        return Watchdog(**settings, store="local")
+    except SettingError as error:
+        watchdog = Watchdog(**settings)
+        warn_once(f"{error}; going on without a store")
+        return watchdog
+
+
+def _follow_spawns(local_store: bool, spawn: ModuleType) -> None:
+    """A forked worker inherits the watch. A spawned one gets it with its start-up data."""
+    with guarded("following multiprocessing"):
+        original: Callable[[str], dict[str, object]] = spawn.get_preparation_data
+        vars(spawn)["get_preparation_data"] = lambda name: {
+            **original(name),
+            "stallwatch": _WatchWhenUnpickled(local_store),
+        }
+
+
+class _WatchWhenUnpickled:
+    def __init__(self, local_store: bool) -> None:
+        self.local_store = local_store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _watch_worker, (self.local_store,)
+
+
+def _watch_worker(local_store: bool) -> None:
+    with guarded("watching a worker process"):
+        _watch({}, local_store)
