@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  (its exit hook must be older than ours)
 import os
+import sys
 import threading
 import time
 import weakref
@@ -37,6 +38,7 @@ class Process:
         self._lock = threading.Lock()
         self._alarm = threading.Event()
         self._asleep = False
+        self._served = False
         self.latest: Watchdog | None = None  # the one that reports for the process as a whole
         self.main_ended: float | None = None
         self.hosts: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # threads that ran runs
@@ -52,6 +54,11 @@ class Process:
                 if threading.main_thread().is_alive():
                     with guarded("watching for the main thread's end"):
                         threading._register_atexit(self._at_main_end)  # type: ignore[attr-defined]
+            if not self._served and (util := sys.modules.get("multiprocessing.util")):
+                # A child of multiprocessing leaves by os._exit, which skips atexit.
+                self._served = True
+                if util.process.parent_process() is not None:
+                    util.Finalize(None, self._at_exit, exitpriority=-100)
             if watchdog.threaded:
                 self.latest = watchdog
                 if self._thread is None:

@@ -78,6 +78,8 @@ class Watchdog:
         self.runs: dict[Run, None] = {}
         self.cases = Cases(self)
         self.delivery = Delivery(self.plugins)
+        # Told of each run that closes, on the run's own thread. Too hot a path for pluggy.
+        self.on_release: Callable[[Run], None] | None = None
         self._last_progress = -inf
         self._closing: deque[Run] = deque()
         self._lock = threading.RLock()
@@ -164,6 +166,9 @@ class Watchdog:
             self._closing.append(run)
             process.wake()
         self.runs.pop(run, None)
+        if (on_release := self.on_release) is not None:
+            with guarded("noting the end of a run"):
+                on_release(run)
 
     def look(self, now: float | None = None) -> None:
         """Run the detectors over the runs that are due, and move recoveries along."""

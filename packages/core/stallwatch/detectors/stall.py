@@ -45,7 +45,7 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
     for step in tree.leaves:
         if step.parked and step is not run:
             continue
-        excused, budget = _allowances(step, settings)
+        excused, budget = allowances(step, settings)
         alive = max(step.alive, excused)
         for wait in tree.waits.get(step, ()):  # it needs a moment to wake when its answer comes
             alive = max(alive, *(run.awaited.get(name, -inf) for name in wait.names))
@@ -53,15 +53,16 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
             stalled = max(stalled, max(run.moved, excused) + settings.stall_after)
         else:
             stalled = max(stalled, max(run.moved, excused, step.started) + budget)
-        remote = (
-            any(name in run.elsewhere for name in tree.absent(step)) if run.elsewhere else False
+        # The process that has the steps which this one waits for reports them, if they hang.
+        remote = bool(run.elsewhere) and (
+            step is run or any(name in run.elsewhere for name in tree.absent(step))
         )
         if step.case is None and step.order is None and excused < inf and not remote:
             silent[step] = alive + (budget or settings.silent_after)
     return silent, stalled
 
 
-def _allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
+def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
     """Until when a step is meant to be quiet, and the budget that it runs under."""
     excused, budget = inf if step.parked else -inf, None
     for each in step.lineage():

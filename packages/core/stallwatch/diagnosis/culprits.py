@@ -47,8 +47,11 @@ def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
         detail = f"waits on {names}"
-        if absent := tree.absent(step):
-            detail += f", but {plain(absent[0])} has no open step"
+        absent = tree.absent(step)
+        if missing := [name for name in absent if name not in step.run.elsewhere]:
+            detail += f", but {plain(missing[0])} has no open step"
+        elif absent:
+            detail += ", in another process"
         culprit, advice = replace(culprit, blocked_on="agent", detail=detail), ""
     elif step.io is not None and culprit.blocked_on not in ("cpu", "lock"):
         with guarded("describing a request"):

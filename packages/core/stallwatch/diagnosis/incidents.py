@@ -81,8 +81,9 @@ def _branches(culprit: Step, open_steps: list[Step]) -> int:
     """The size of the nearest fan-out that a step is part of."""
     for step in culprit.lineage():
         count = sum(other.parent is step.parent for other in open_steps)
-        if step.batch is not None:
-            count += sum(entry[5] == step.batch for entry in list(step.run.history))
+        for _, _, _, ended, _, family in list(step.run.history):
+            alongside = step.batch is not None or ended > step.started
+            count += alongside and family == (id(step.parent), step.batch)
         if count > 1:
             return count
     return 1

@@ -47,7 +47,8 @@ def callers_of(step: Step, stacks: Snapshot) -> list[FrameType]:
             continue
         way: list[Actor] = graph.path(_Working(stacks), start, {mine})[:-1] or [start]
         frames = [frame for actor in way for frame in stacks.look(actor).frames]
-        if any(map(is_users, frames)):
+        waiting = stacks.look(start).block.kind in ("future", "queue", "event", "thread")
+        if waiting and any(map(is_users, frames)):
             return frames
     return []
 

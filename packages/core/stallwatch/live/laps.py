@@ -101,9 +101,9 @@ def note_finish(step: Step, parent: Step, now: float) -> None:
             return
     elif step.kind == "tool":
         parent.inner = step.name
-    if step.input is None and output is None and not step.digest:
-        return  # nothing is known of it
-    mark = fingerprint([step.name, step.agent, step.digest, step.input, output])
+    # A step that doesn't say what it works on may well work on something new each time.
+    told = step.input is not None or step.digest or (output is not None and step.kind != "step")
+    mark = fingerprint([step.name, step.agent, step.digest, step.input, output]) if told else None
     if mark is None:
         mark = unique()
     if step.kind != "model":

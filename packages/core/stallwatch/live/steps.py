@@ -195,7 +195,8 @@ class Step:
             if self.failed or self.erred:
                 parent.erred = True
             run.completed += 1
-            run.history.append((self.name, self.agent, self.started, now, self.failed, self.batch))
+            family = (id(parent), self.batch)
+            run.history.append((self.name, self.agent, self.started, now, self.failed, family))
             try:
                 laps.note_finish(self, parent, now)
             except Exception as problem:

@@ -1,0 +1,194 @@
+"""Deadlocks that nobody declared. The stall timer is out of reach in all of these."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stallwatch import Recover, StallError, watched
+from stallwatch.detectors import inferred
+from support import run_program
+
+CROSSED = """
+    import contextlib, stallwatch, threading
+    from concurrent.futures import ThreadPoolExecutor
+    locks = {{"a": threading.{kind}(), "b": threading.{kind}()}}
+    both = threading.Barrier(2)
+    def nested(first, second):
+        with locks[first]:
+            both.wait()
+            with locks[second]:
+                pass
+    def by_hand(first, second):
+        locks[first].acquire()
+        try:
+            both.wait()
+            locks[second].acquire()
+        finally:
+            locks[first].release()
+    def in_one_line(first, second):
+        with locks[first], contextlib.nullcontext(both.wait()), locks[second]:
+            pass
+    try:
+        with stallwatch.Watchdog(on_stall="abort").run("r") as run, ThreadPoolExecutor() as pool:
+            pool.submit(run.step("left").call, {style}, "a", "b")
+            pool.submit(run.step("right").call, {style}, "b", "a").result()
+    except stallwatch.StallError:
+        print("stopped")
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "style"),
+    [("Lock", "nested"), ("RLock", "nested"), ("Lock", "by_hand"), ("Lock", "in_one_line")],
+)
+def test_crossed_thread_locks_are_found_and_the_process_still_exits(tmp_path, kind, style):
+    done = run_program(tmp_path, CROSSED.format(kind=kind, style=style))
+    assert (done.returncode, done.stdout) == (0, "stopped\n")
+    assert [each["status"] for each in done.incidents] == ["open", "escalated", "resolved"]
+    assert sorted(done.incidents[0]["cycle"]) == ["left", "right"]
+    assert "held by" in done.incidents[0]["culprits"][0]["detail"]
+    assert "still running" in done.incidents[1]["outcome"]
+
+
+def test_a_lock_taken_twice_is_found(watch):
+    lock = threading.Lock()
+    with pytest.raises(StallError, match="Deadlock: r → r"), watch(on_stall="abort").run("r"), lock:
+        lock.acquire()
+    assert not lock.locked()
+
+
+async def cross(dog, take=lambda lock: lock):
+    locks, both = [asyncio.Lock(), asyncio.Lock()], asyncio.Event()
+
+    async def work(first, second):
+        async with take(first):
+            await asyncio.sleep(0.01)
+            async with take(second):
+                both.set()
+                return "done"
+
+    with dog.run("r") as run:
+        return await asyncio.gather(
+            run.step("left").acall(work, *locks), run.step("right").acall(work, *locks[::-1])
+        )
+
+
+@contextlib.asynccontextmanager
+async def transaction(lock):
+    async with lock:
+        yield
+
+
+@pytest.mark.parametrize("take", [lambda lock: lock, transaction])
+async def test_under_retry_crossed_async_locks_cost_one_victim(watch, take):
+    dog = watch(on_stall="retry")
+    assert await asyncio.wait_for(cross(dog, take), 60) == ["done", "done"]
+    [incident] = dog.opened
+    assert (incident.kind, sorted(incident.cycle)) == ("deadlock", ["left", "right"])
+    assert dog.wait_for("resolved").actions == ["interrupted right", "retried right"]
+
+
+async def test_a_fallback_replaces_only_the_victim(watch):
+    dog = watch(on_stall=Recover(fallback=lambda incident, _: incident.kind))
+    assert await cross(dog) == ["done", "deadlock"]
+
+
+async def test_a_cycle_that_a_timeout_will_break_is_no_deadlock(watch):
+    @contextlib.asynccontextmanager
+    async def patiently(lock):
+        async with asyncio.timeout(2), lock:
+            yield
+
+    dog = watch()
+    with pytest.raises(TimeoutError):
+        await cross(dog, patiently)
+    assert not dog.opened
+
+
+async def test_tasks_that_await_each_other_are_found(watch):
+    tasks = {}
+
+    async def wait_for(name):
+        await asyncio.sleep(0)
+        await asyncio.shield(tasks[name])
+
+    with pytest.raises(StallError, match="Deadlock"), watch(on_stall="abort").run("r") as run:  # noqa: PT012
+        for name, other in ("ab", "ba"):
+            tasks[name] = asyncio.create_task(run.step(name).acall(wait_for, other))
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+
+async def test_a_semaphore_whose_holders_all_want_another_permit_is_found(watch):
+    permits = asyncio.Semaphore(2)
+
+    async def work():
+        async with permits:
+            await asyncio.sleep(0.01)
+            async with permits:
+                pass
+
+    with pytest.raises(StallError, match="Deadlock"), watch(on_stall="abort").run("r") as run:
+        await asyncio.gather(run.step("a").acall(work), run.step("b").acall(work))
+
+
+def test_a_starved_pool_is_found(watch):
+    with ThreadPoolExecutor(2) as pool:
+        both = threading.Barrier(2)
+
+        def outer():
+            both.wait()
+            return pool.submit(int).result()
+
+        with (
+            pytest.raises(StallError, match="no free thread"),
+            watch(on_stall="abort").run("r") as run,
+        ):
+            [job.result() for job in [pool.submit(run.step(n).call, outer) for n in "ab"]]
+
+
+async def test_a_loop_that_waits_on_itself_is_found(watch):
+    async def load():
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), asyncio.get_running_loop()).result()
+
+    with pytest.raises(StallError, match=r"(?s)Deadlock.*event loop"):
+        await watched(load, watchdog=watch(on_stall="abort"))()
+
+
+def test_contention_that_moves_gives_no_alarm_in_ten_thousand_samples(watch, monkeypatch):
+    for name in ("QUIET", "PAUSE_PER_RUN", "LONGEST_PAUSE"):
+        monkeypatch.setattr(inferred, name, 0)
+    monkeypatch.setattr(inferred, "CONFIRM", 0.05)
+    dog, stop = watch(clock=time.monotonic), threading.Event()
+    outer, inner = threading.Lock(), threading.RLock()
+
+    def contend():
+        while not stop.is_set():
+            with outer, inner:
+                time.sleep(0.0002)
+            with inner:
+                time.sleep(0)
+
+    with dog.run("r") as run, ThreadPoolExecutor() as pool:
+        for name in "abc":
+            pool.submit(run.step(name).call, contend)
+        for _ in range(10_000):
+            run.look_by(0)
+            dog.look()
+        stop.set()
+    assert not dog.opened
+
+
+def test_a_framework_with_nothing_left_to_run_is_a_deadlock(simulate):
+    dog = simulate()
+    with dog.run("team") as run:
+        idle = [False]
+        run.idle[run] = lambda: idle[0]
+        dog.advance(1)
+        assert not dog.opened
+        idle[0] = True
+        dog.advance(1.5)
+        assert [c.blocked_on for c in dog.opened[0].culprits] == ["nothing"]

@@ -1,0 +1,111 @@
+"""The life of the process: start-up, fork and exit."""
+
+import gc
+import threading
+
+import pytest
+
+import stallwatch
+from support import run_program, until
+
+
+def test_an_alert_is_readable_on_stderr_with_no_set_up(tmp_path):
+    source = """
+        import stallwatch, time
+        with stallwatch.Watchdog(stall_after=0.3).run("nightly") as run, run.step("export"):
+            time.sleep(1.5)
+    """
+    done = run_program(tmp_path, source)
+    assert 'Stalled: "nightly" has made no progress' in done.stderr
+    assert "at app.py:4 in <module>" in done.stderr
+    assert [each["status"] for each in done.incidents] == ["open", "resolved"]
+
+
+def test_the_core_loads_no_framework_and_nothing_heavy(tmp_path):
+    source = """
+        import stallwatch, sys
+        with stallwatch.Watchdog().run("r"):
+            heavy = {"langgraph", "crewai", "autogen_core", "httpx", "rich", "psutil", "click"}
+            print(heavy & set(sys.modules))
+    """
+    assert run_program(tmp_path, source).stdout == "set()\n"
+
+
+def test_a_missing_framework_gives_one_line_that_names_the_extra():
+    from stallwatch.adapter import require
+
+    with pytest.raises(ImportError, match=r'^nowhere is not installed.*"stallwatch\[some\]"$'):
+        require("nowhere", extra="some")
+
+
+def test_a_thread_that_holds_the_process_is_named(tmp_path):
+    source = """
+        import stallwatch, threading
+        with stallwatch.Watchdog(stall_after=0.5).run("r"):
+            threading.Thread(target=threading.Event().wait, args=(2,), name="flusher").start()
+    """
+    first = run_program(tmp_path, source).incidents[0]
+    assert first["kind"] == "exit_hang"
+    assert [(c["path"], c["blocked_on"]) for c in first["culprits"]] == [(["flusher"], "event")]
+
+
+def test_a_server_whose_runs_start_on_its_threads_is_no_exit_hang(tmp_path):
+    source = """
+        import stallwatch, threading, time
+        dog = stallwatch.Watchdog(stall_after=0.5)
+        def serve():
+            with dog.run("request"):
+                started.set()
+            time.sleep(1.5)
+        started = threading.Event()
+        threading.Thread(target=serve).start()
+        started.wait()
+    """
+    done = run_program(tmp_path, source)
+    assert (done.returncode, done.incidents) == (0, [])
+
+
+def test_a_forked_child_watches_its_own_runs_and_not_its_parents(tmp_path):
+    source = """
+        import multiprocessing, stallwatch, time
+        dog = stallwatch.Watchdog(stall_after=0.5, budgets={"parent": 60})
+        def child():
+            with dog.run("child"):
+                time.sleep(1.5)
+        with dog.run("parent"):
+            worker = multiprocessing.get_context("fork").Process(target=child)
+            worker.start()
+            worker.join()
+    """
+    done = run_program(tmp_path, source)
+    assert [(each["run"], each["status"]) for each in done.incidents] == [
+        ("child", "open"),
+        ("child", "resolved"),
+    ]
+
+
+def test_a_watchdog_that_nobody_holds_takes_its_threads_with_it():
+    for _ in range(20):
+        with stallwatch.Watchdog(on_incident=print).run("r"):
+            pass
+
+    def lanes():
+        gc.collect()
+        return sum(thread.name == "stallwatch-on_incident" for thread in threading.enumerate())
+
+    assert until(lambda: lanes() <= 1)
+
+
+def test_a_finished_step_keeps_none_of_its_data(simulate):
+    import weakref
+
+    class Secret:
+        pass
+
+    secret = Secret()
+    alive = weakref.ref(secret)
+    with simulate().run("r") as run:
+        step = run.step("s", input=secret)
+        step.call(lambda value: value, secret)
+        del secret
+        assert alive() is None

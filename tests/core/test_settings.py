@@ -1,0 +1,69 @@
+from datetime import timedelta
+
+import pytest
+
+from stallwatch import Recover, SettingError, Watchdog
+
+
+@pytest.mark.parametrize(
+    "value", [90, 90.0, "90", "90s", " 90S ", "1.5m", "1m30s", "1m 30s", timedelta(seconds=90)]
+)
+def test_durations_are_read_as_people_write_them(value):
+    settings = Watchdog(stall_after=value).settings
+    assert (settings.stall_after, settings.silent_after) == (90, 90)
+
+
+def test_fractions_of_a_second_are_kept():
+    assert [Watchdog(stall_after=v).settings.stall_after for v in ("0.5", "0.5s", "500ms")] == [
+        0.5
+    ] * 3
+
+
+def test_the_environment_fills_in_what_arguments_leave_out(monkeypatch):
+    monkeypatch.setenv("STALLWATCH_STALL_AFTER", "5m")
+    monkeypatch.setenv("STALLWATCH_SILENT_AFTER", "1")
+    monkeypatch.setenv("STALLWATCH_BUDGETS", ' {"train": "1h"}\r\n')
+    monkeypatch.setenv("STALLWATCH_ON_STALL", '{"*": {"retries": 3}, "charge": " Abort"}')
+    monkeypatch.setenv("STALLWATCH_STORE", "")
+    settings = Watchdog(silent_after=20).settings
+    assert (settings.stall_after, settings.silent_after, settings.store) == (300, 20, None)
+    assert settings.budgets == {"train": 3600}
+    assert settings.on_stall.default == Recover(retries=3)
+    assert settings.on_stall.by_name == {"charge": Recover()}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("stall_after", v) for v in (0, -1, "soon", "", True, float("nan"), float("inf"), [1])],
+        ("silent_after", "-5s"),
+        ("budgets", {"a": "x"}),
+        ("budgets", "{not json"),
+        ("budgets", [1]),
+        ("on_stall", "explode"),
+        ("on_stall", {"a": 3}),
+        ("on_stall", {"retries": -1}),
+        ("incident_log", "."),
+        ("incident_log", f"{__file__}/log"),
+        ("incident_log", 3),
+        ("on_incident", "print"),
+        ("plugins", [object()]),
+        ("plugins", object()),
+        ("ping_when_idle", "perhaps"),
+    ],
+)
+def test_a_bad_argument_fails_at_construction_and_names_itself(name, value):
+    with pytest.raises(SettingError, match=f"^{name}"):
+        Watchdog(**{name: value})
+
+
+def test_a_bad_variable_names_itself(monkeypatch):
+    monkeypatch.setenv("STALLWATCH_STALL_AFTER", "ages")
+    with pytest.raises(SettingError, match=r"STALLWATCH_STALL_AFTER.*'ages'"):
+        Watchdog()
+
+
+def test_a_misspelt_variable_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setenv("STALLWATCH_STAL_AFTER", "5")
+    Watchdog()
+    assert "the nearest is STALLWATCH_STALL_AFTER" in caplog.text
