@@ -1,7 +1,50 @@
+"""`store`: joins a watchdog to its publisher, anew in each forked child."""
+
 from __future__ import annotations
 
-from stallwatch.settings import Settings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from stallwatch.hooks import hookimpl
+from stallwatch.store.publisher import Publisher
+from stallwatch.store.urls import open_store
+
+if TYPE_CHECKING:
+    from stallwatch.detectors.scene import Finding, Scene
+    from stallwatch.incident import Incident
+    from stallwatch.settings import Settings
+    from stallwatch.watchdog import Watchdog
+
+
+class SharedState:
+    def __init__(self, url: str) -> None:
+        self._store = open_store(url)
+        self.publisher: Publisher | None = None
+
+    @hookimpl
+    def stallwatch_start(self, watchdog: Watchdog) -> None:
+        self.publisher = publisher = Publisher(self._store.again(), watchdog)
+        if watchdog.threaded:
+            publisher.start()
+            watchdog.on_release = publisher.note_release
+
+    @hookimpl
+    def stallwatch_detect(self, scene: Scene) -> Iterable[Finding]:
+        if self.publisher is None:
+            return ()
+        self.publisher.note_look(scene.runs)
+        return self.publisher.knots.take()
+
+    @hookimpl
+    def stallwatch_incident(self, incident: Incident) -> None:
+        if self.publisher is not None:
+            self.publisher.member.note(incident)
+
+    @hookimpl
+    def stallwatch_stop(self) -> None:
+        if self.publisher is not None:
+            self.publisher.stop()
 
 
 def plugins(settings: Settings) -> list[object]:
-    return []
+    return [SharedState(settings.store)] if settings.store else []

@@ -1,0 +1,86 @@
+"""Which of the detectors' findings the monitor reports, and when."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf
+from typing import TYPE_CHECKING
+
+from stallwatch.cases import Case, Cases
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.diagnosis.incidents import diagnose
+from stallwatch.monitor import reports
+from stallwatch.store.base import LEASE, Store
+from stallwatch.store.mirror import Mirror, Source, Suspicion
+from stallwatch.store.records import Reader, Reply, Request, encode
+
+if TYPE_CHECKING:
+    from stallwatch.watchdog import Watchdog
+
+RECOVERY_FIRST = 2.0  # a process that recovers from a deadlock reports it too, within this time
+ASK_AT_ONCE = 50  # findings in one look for which stacks are asked for
+
+
+class ConfirmedCases(Cases):
+    """Takes findings on mirrored runs. One opens a case only once its processes bear it out."""
+
+    def __init__(self, watchdog: Watchdog, store: Store, me: str) -> None:
+        super().__init__(watchdog)
+        self._store, self._me = store, me
+        self._suspicions: dict[str, Suspicion] = {}
+        self._findings: list[tuple[Finding, Scene]] = []
+
+    def take(self, finding: Finding, scene: Scene) -> None:  # type: ignore[override]
+        self._findings.append((finding, scene))
+
+    def settle(self, now: float) -> None:
+        """After a look, and apart from it, since this talks to the store."""
+        findings, self._findings, asked = self._findings, [], 0
+        for finding, _ in findings:
+            if finding.run is not None:
+                finding.run.look_by(now + 0.2)
+        for finding, scene in findings:
+            if finding.run is None:
+                continue
+            mirror: Mirror = finding.run.notes
+            sources = mirror.sources(finding.steps or [finding.run])
+            if finding.kind == "deadlock" and len(sources) == 1:
+                finding.run.due = inf  # that process has seen it first
+                continue
+            key = mirror.identity(finding)
+            if (suspicion := self._suspicions.get(key)) is None:
+                suspicion = self._suspicions[key] = Suspicion(sources, now)
+                if (asked := asked + 1) <= ASK_AT_ONCE:
+                    self._ask(key, finding.run.id, sources)
+            suspicion.last_seen = now
+            recovers = finding.kind == "deadlock" and any(s.card.recovers for s in sources.values())
+            if suspicion.confirmed(sources) and now >= suspicion.since + recovers * RECOVERY_FIRST:
+                self._open(key, finding, sources, scene)
+        self._suspicions = {k: s for k, s in self._suspicions.items() if now < s.last_seen + LEASE}
+
+    def _ask(self, key: str, run_id: str, sources: dict[str, Source]) -> None:
+        """The answers come in while the finding is being confirmed."""
+        for process in sources:
+            self._store.post(process, encode(Request("dump", run_id, f"{self._me}-{key}")))
+
+    def _open(self, key: str, finding: Finding, sources: dict[str, Source], scene: Scene) -> None:
+        mail = self._store.collect(f"{self._me}-{key}")
+        replies = [reply for body in mail if (reply := Reader().read(body, Reply))]
+        del self._suspicions[key]
+        run = finding.run
+        assert run is not None
+        advice = f"see `stallwatch dump {run.id}`, and stop it with `stallwatch cancel {run.id}`"
+        if finding.kind == "deadlock":
+            advice = "let one of these steps go first without waiting, or give its wait a timeout"
+        culprits = finding.culprits or reports.culprits(finding, scene, replies)
+        finding = replace(finding, culprits=culprits, advice=finding.advice or advice)
+        pid = next(iter(sources.values())).card.pid
+        case = Case(
+            self._watchdog, replace(diagnose(finding, scene), id=key, pid=pid), finding, scene.now
+        )
+        case.findings.append(finding)
+        self.open.append(case)
+        run.cases += (case,)
+        for step in finding.steps:
+            step.case = case
+        self._watchdog.publish(case.incident)

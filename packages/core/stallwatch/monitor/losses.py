@@ -1,0 +1,92 @@
+"""Lost processes: those with an open run that have stopped renewing their lease.
+
+Silence counts only while the monitor itself can write to the store. Otherwise an outage, or a
+machine that wakes from sleep, would look like every process dying.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from stallwatch.guard import log
+from stallwatch.incident import Incident
+from stallwatch.store.base import KEEP, LEASE
+from stallwatch.store.picture import Picture, Process
+
+HEAD_START = LEASE / 2  # the most silence that is taken on trust when a process is first seen
+RECENT = 2.0  # a process heard so shortly before an outage was well when that began
+
+
+@dataclass
+class _Watch:
+    beat: int
+    heard: float
+    unsure: bool = False  # it was last heard before an outage, so it may have ended cleanly
+    incident: Incident | None = None
+    opened: float = 0.0
+    expires: float = 0.0
+    warned: bool = False
+
+
+class Losses:
+    def __init__(self, picture: Picture, describe: Callable[[Process], Incident]) -> None:
+        self._picture, self._describe = picture, describe
+        self._watches: dict[str, _Watch] = {}
+        self._outage: float | None = None
+
+    def note_outage(self, lasted: float) -> None:
+        """The store is back. A write that is found next may have been on its way all that time."""
+        self._outage = (self._outage or 0.0) + lasted
+
+    def check(self) -> Iterator[Incident]:
+        now, outage, self._outage = self._picture.clock(), self._outage, None
+        for process in list(self._picture.processes.values()):
+            watch = self._watches.get(process.id)
+            if watch is None or watch.beat != process.card.beat:
+                if watch is not None and watch.incident is not None:
+                    ending = "reports again" if process.runs else "is back, and its runs have ended"
+                    yield _resolved(watch.incident, now - watch.opened, f"The process {ending}.")
+                heard = now - min(process.age, HEAD_START)
+                watch = self._watches[process.id] = _Watch(process.card.beat, heard)
+            if outage is not None:
+                watch.heard = now
+                watch.unsure |= process.age < outage + RECENT
+            silence = now - watch.heard
+            if watch.incident is not None:
+                if process.missing and now > watch.expires:
+                    outcome = "The process never came back, and its records have expired."
+                    yield _resolved(watch.incident, now - watch.opened, outcome)
+                    self._forget(process)
+            elif silence < LEASE:
+                continue
+            elif process.runs and (process.missing or watch.unsure):
+                self._wonder(process, watch)
+            elif process.missing:
+                self._forget(process)
+            elif process.runs and process.lapsed:
+                watch.incident, watch.opened = self._describe(process), now
+                watch.expires = now + KEEP - process.age
+                yield watch.incident
+
+    def _wonder(self, process: Process, watch: _Watch) -> None:
+        if not watch.warned:
+            watch.warned = True
+            log.warning(
+                "stallwatch: %s has not come back since the store was down or emptied; "
+                "it has ended or died meanwhile",
+                process.card.title,
+            )
+        if process.missing:
+            self._forget(process)
+
+    def _forget(self, process: Process) -> None:
+        del self._watches[process.id]
+        self._picture.forget(process)
+
+
+def _resolved(incident: Incident, lasted: float, outcome: str) -> Incident:
+    return replace(
+        incident, status="resolved", at=time.time(), lasted=round(lasted, 3), outcome=outcome
+    )

@@ -1,0 +1,130 @@
+"""The monitor: a watchdog whose runs are mirror images of those in a store."""
+
+from __future__ import annotations
+
+import threading
+import time
+from math import inf
+from typing import Any
+
+from stallwatch.detectors.exit_hang import ExitHang
+from stallwatch.detectors.inferred import InferredDeadlocks
+from stallwatch.detectors.scene import Scene
+from stallwatch.guard import guarded
+from stallwatch.incident import Incident
+from stallwatch.live.steps import Run
+from stallwatch.monitor import reports
+from stallwatch.monitor.alerts import Outbox
+from stallwatch.monitor.cases import ConfirmedCases
+from stallwatch.monitor.losses import Losses
+from stallwatch.store.base import StoreError
+from stallwatch.store.member import Member
+from stallwatch.store.mirror import Mirror
+from stallwatch.store.picture import Picture, Process, RunKey, run_key
+from stallwatch.store.records import Card
+from stallwatch.store.urls import open_store
+from stallwatch.watchdog import Watchdog
+
+POLL = 0.2
+LONGEST_STEP = 2.0  # of the clock, in one poll: any more is time in which nothing was watched
+
+
+class Monitor(Watchdog):
+    """Takes a `Watchdog`'s settings. It reports and never recovers, which is for each process."""
+
+    cases: ConfirmedCases
+
+    def __init__(self, store: str, **settings: Any) -> None:
+        self.store = open_store(store)
+        self._now, self._polled = 0.0, time.monotonic()
+        super().__init__(**settings, store="", on_stall="alert", clock=lambda: self._now)
+        for plugin in self.plugins.manager.get_plugins():
+            if isinstance(plugin, InferredDeadlocks | ExitHang):  # they read this process's stacks
+                self.plugins.manager.unregister(plugin)
+        self.member = Member(self.store, self)
+        self.cases = ConfirmedCases(self, self.store, self.member.id)
+        self.picture = Picture(self.store, self.clock)
+        self._mirrors: dict[RunKey, Mirror] = {}
+        self._losses = Losses(self.picture, self._describe)
+        self._outbox = Outbox(self.member, super().publish, self.clock)
+
+    def serve(self, stop: threading.Event) -> None:
+        """Poll until told to stop."""
+        self.start()
+        while not stop.is_set():
+            with guarded("polling the store"):
+                self.poll()
+            stop.wait(POLL)
+
+    def poll(self, elapsed: float | None = None) -> None:
+        """Read the store and look at it. `elapsed` stands in for the time since the last poll."""
+        member, began = self.member, time.monotonic()
+        elapsed, self._polled = began - self._polled if elapsed is None else elapsed, began
+        try:
+            # A store that can be read but not written is down for the processes too.
+            member.write({})
+            answered = time.monotonic() - began
+            if member.down_since is not None:
+                self._losses.note_outage(began - member.down_since)
+            elif answered > LONGEST_STEP:
+                self._losses.note_outage(answered)
+            else:
+                self._now += min(elapsed, LONGEST_STEP)
+            member.succeeded()
+            self.picture.refresh()
+            self._follow()
+            for incident in self._losses.check():
+                self.publish(incident)
+            self.look()
+            self.cases.settle(self._now)
+            self._outbox.flush()
+        except StoreError as error:
+            member.failed(error, "no process counts as lost meanwhile", since=began)
+
+    def publish(self, incident: Incident) -> None:
+        self._outbox.add(incident)
+
+    def close(self, timeout: float = 10.0) -> None:
+        super().close(timeout)
+        self.store.close()
+
+    def _follow(self) -> None:
+        changed, self.picture.changed = self.picture.changed, set()
+        for key in changed:
+            parts, mirror = self.picture.runs.get(key, {}), self._mirrors.get(key)
+            if mirror is None and parts:
+                mirror = self._mirrors[key] = Mirror(self, next(iter(parts.values())).record)
+                self.runs[mirror.run] = None
+            if mirror is not None:
+                mirror.show(dict(parts))
+                self._take_in(mirror, mirror.run)
+                if not parts:
+                    del self._mirrors[key], self.runs[mirror.run]
+
+    def _take_in(self, mirror: Mirror, run: Run) -> None:
+        """Leave to each process the stalls that it reports itself, and look at the rest."""
+        self._last_progress = max(self._last_progress, self._now if run.closed else run.moved)
+        mine = {key: self._is_stricter(part.source.card) for key, part in mirror.parts.items()}
+        for step in run.steps:
+            if step is not run and step.case is None:
+                theirs = step.notes.budget is not None or step.notes.reported
+                step.pauses |= theirs or not mine[mirror.places[step][:2]]
+        roots = [record.steps[0] for _, record in mirror.parts.values()]
+        theirs = not all(mine.values()) or any(root.reported or root.budget for root in roots)
+        theirs = run.case is None and theirs
+        run.pauses = len(run.steps) == 1 and (theirs or any(root.paused for root in roots))
+        if any(record.unlisted for _, record in mirror.parts.values()):
+            run.pauses = 1
+        if any(mine.values()) or (run.waits and len(mirror.parts) > 1):
+            run.due = -inf
+
+    def _is_stricter(self, card: Card) -> bool:
+        """Only limits that the monitor was given count: its defaults overrule nobody's choice."""
+        settings = self.settings
+        shorter = settings.stall_after < card.stall_after
+        shorter |= settings.silent_after < card.silent_after
+        return (settings.model_patience is None and shorter) or bool(settings.budgets)
+
+    def _describe(self, process: Process) -> Incident:
+        keys = dict.fromkeys(run_key(process, record) for record in process.runs.values())
+        return reports.loss(process, [self._mirrors[key] for key in keys], Scene(self, []))

@@ -1,0 +1,107 @@
+"""A deadlock across processes, as one of those processes sees it.
+
+Reporting it is a monitor's job. A process steps in when its policy says to recover, since only it
+can stop its steps, and when nobody has reported the deadlock by the time a stall would be.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from stallwatch.detectors import deadlock
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.live.steps import Step
+from stallwatch.live.waits import Wait
+from stallwatch.store.mirror import Mirror, Part, Source, Suspicion
+
+if TYPE_CHECKING:
+    from stallwatch.store.ledger import Entry, Ledger
+    from stallwatch.store.member import Member
+    from stallwatch.store.peers import Company, Peers
+    from stallwatch.watchdog import Watchdog
+
+CHECK_EVERY = 0.4
+
+
+class Knots:
+    def __init__(self, member: Member, peers: Peers, ledger: Ledger) -> None:
+        self._member, self._peers, self._ledger = member, peers, ledger
+        self._suspicions: dict[str, Suspicion | None] = {}  # None once it has been dealt with
+        self._found: deque[Finding] = deque()
+        self._next = 0.0
+
+    def take(self) -> Iterator[Finding]:
+        """On the watchdog thread."""
+        while self._found:
+            if not (finding := self._found.popleft()).over():
+                yield finding
+
+    def check(self, watchdog: Watchdog) -> None:
+        now, settings = watchdog.clock(), watchdog.settings
+        if now < self._next:
+            return
+        self._next = now + CHECK_EVERY
+        limit = min(settings.stall_after, settings.silent_after)
+        # A monitor is given the time that it needs, however short the limit.
+        ripe = now - (CHECK_EVERY if settings.on_stall.recovers else max(limit, 3.0))
+        suspicions: dict[str, Suspicion | None] = {}
+        for id, company in self._peers.companies.items():
+            entries = list(self._ledger.groups[id].values()) if company.waiting else []
+            if any(wait.since <= ripe for entry in entries for wait in list(entry.run.waits)):
+                mirror = self._mirror(watchdog, company, entries)
+                for finding in deadlock.stallwatch_detect(Scene(watchdog, [mirror.run])):
+                    key = mirror.identity(finding)
+                    overdue = finding.quiet_for >= max(limit, 3.0)
+                    suspicions[key] = self._judge(key, finding, mirror, entries, overdue)
+        self._suspicions = suspicions
+
+    def _mirror(self, watchdog: Watchdog, company: Company, entries: list[Entry]) -> Mirror:
+        me = Source(self._member.id, self._member.card, 0.0, 0.0)
+        mine = {(me.id, entry.key): Part(me, entry.record()) for entry in entries}
+        mirror = Mirror(watchdog, next(iter(mine.values())).record)
+        mirror.show({**company.parts, **mine})
+        return mirror
+
+    def _judge(
+        self, key: str, finding: Finding, mirror: Mirror, entries: list[Entry], overdue: bool
+    ) -> Suspicion | None:
+        member, sources = self._member, mirror.sources(finding.steps)
+        if sources.pop(member.id, None) is None or not sources:
+            return None
+        suspicion = self._suspicions.get(key, Suspicion(sources, 0.0))
+        if suspicion is None or not suspicion.confirmed(sources):
+            return suspicion
+        local = self._localised(finding, mirror, entries)
+        if local.run is None:
+            return suspicion
+        policies = local.run.watchdog.settings.on_stall
+        recovering = any(policies.of(step) for step in local.victims or local.steps)
+        if recovering and (local.victims or not finding.victims or overdue):
+            wanted = f"{key}:recover"
+        elif overdue:
+            wanted = f"{key}:open"
+        else:
+            return suspicion
+        if member.store.claim([wanted], member.id):
+            member.store.claim([f"{key}:open", f"{key}:resolved"], member.id)
+            self._found.append(local)
+            local.run.look_by(local.run.clock())
+        return None
+
+    def _localised(self, finding: Finding, mirror: Mirror, entries: list[Entry]) -> Finding:
+        """The finding with this process's own steps in place of their mirror images."""
+        me = self._member.id
+        real = {(me, e.key, id): thing for e in entries for thing, id in e.ids.items()}
+        own = {image: real[place] for image, place in mirror.places.items() if place in real}
+        steps = [s for each in finding.steps if isinstance(s := own.get(each), Step)]
+        waits = [w for w in own.values() if isinstance(w, Wait) and w.step in steps]
+        return replace(
+            finding,
+            run=steps[0].run if steps else None,
+            steps=steps,
+            victims=[s for each in finding.victims if isinstance(s := own.get(each), Step)],
+            over=lambda: any(wait not in wait.step.run.waits for wait in waits),
+        )

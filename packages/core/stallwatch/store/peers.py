@@ -1,0 +1,125 @@
+"""Lets a shared run know what its other processes do, so that it is not blamed for waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from math import inf
+from typing import TYPE_CHECKING
+
+from stallwatch.store.base import LEASE, Group, Store
+from stallwatch.store.mirror import Part, Source
+from stallwatch.store.records import Card, Reader, RunRecord, storable
+
+if TYPE_CHECKING:
+    from stallwatch.live.steps import Run
+    from stallwatch.store.ledger import Ledger
+
+REREAD = 2.0  # no news comes of a process that dies
+JITTER = 0.05  # two readings of one time differ by about the store's latency
+
+
+class Company:
+    """The parts of one run that are open in other live processes."""
+
+    def __init__(self, parts: dict[tuple[str, str], Part], now: float) -> None:
+        self.parts, self.read_at = parts, now
+        steps = [step for _, record in parts.values() for step in record.steps[1:]]
+        self.names = frozenset(name for s in steps for name in (s.name, s.agent) if name)
+        self.waiting = any(step.waits for part in parts.values() for step in part.record.steps)
+        self.excused = max(_excuses(parts.values()), default=-inf)
+
+
+def _excuses(parts: Iterable[Part]) -> Iterator[float]:
+    """Until when each step is meant to be quiet. That holds off the whole run's limit."""
+    for source, record in parts:
+        for step in record.steps:
+            if step.paused and (not step.parked or step.parent is None):
+                yield inf
+            if step.excused is not None:
+                yield step.excused + source.offset
+            if step.budget is not None and not step.reported:
+                yield max(step.started, step.alive) + step.budget + source.offset
+
+
+class Peers:
+    def __init__(self, store: Store, me: str, ledger: Ledger) -> None:
+        self._store, self._me, self._ledger = store, me, ledger
+        self._reader = Reader()
+        self._unread: set[str] = set()
+        self.companies: dict[str, Company] = {}
+
+    def runs(self) -> Iterator[Run]:
+        """The runs here that another process has open too."""
+        for group in self.companies:
+            yield from self._ledger.groups.get(group, ())
+
+    def read(self, news: Collection[str], now: float) -> None:
+        mine = self._ledger.groups
+        self.companies = {id: each for id, each in self.companies.items() if id in mine}
+        self._unread.update(news)
+        self._unread.update(id for id, c in self.companies.items() if now > c.read_at + REREAD)
+        if ids := [id for id in self._unread if id in mine]:
+            groups = self._store.groups(ids)
+            others = {process for group in groups.values() for process, _, _ in group.records}
+            sources = self.sources(others - {self._me}, now)
+            for id, group in groups.items():
+                progressed = -inf if group.progress is None else now - group.progress
+                self._meet(id, Company(self._parts(group, sources), now), progressed, now)
+        self._unread.clear()
+        for id, company in self.companies.items():
+            if company.excused > now:
+                self._hold(id, now)
+
+    def do_without(self, down_for: float, now: float) -> None:
+        """While the store is down, the others count as working for as long as a lease lasts."""
+        for id in list(self.companies):
+            if down_for < LEASE:
+                self._hold(id, now)
+            else:
+                self._meet(id, Company({}, now), -inf, now)
+                self._unread.add(id)
+
+    def sources(self, processes: Collection[str], now: float) -> dict[str, Source]:
+        """Those of the processes that hold their lease."""
+        leases = self._store.leases(processes) if processes else {}
+        return {
+            id: Source(id, card, lease.age, now - lease.age - card.clock)
+            for id, lease in leases.items()
+            if lease.age < LEASE and (card := self._reader.read(lease.card, Card))
+        }
+
+    def _parts(self, group: Group, sources: dict[str, Source]) -> dict[tuple[str, str], Part]:
+        return {
+            (process, key): Part(sources[process], record)
+            for process, key, body in group.records
+            if process in sources and (record := self._reader.read(body, RunRecord))
+        }
+
+    def _meet(self, id: str, company: Company, progressed: float, now: float) -> None:
+        if company.parts:
+            self.companies[id] = company
+        else:
+            self.companies.pop(id, None)
+        for run in self._ledger.groups.get(id, ()):
+            # A name is stored in a bounded form, and waited on as it was given.
+            awaited = {name: storable(name) for wait in list(run.waits) for name in wait.names}
+            names = company.names | {name for name in awaited if awaited[name] in company.names}
+            if progressed > max(run.moved, run.progressed) + JITTER:
+                run.moved = run.alive = progressed
+                # The step that is waited on may have come and gone between two readings.
+                local = {name for step in list(run.steps) for name in (step.name, step.agent)}
+                _answer(run, awaited.keys() - local, progressed)
+            if names != run.elsewhere:
+                _answer(run, awaited.keys() & (run.elsewhere - names), now)
+                run.alive = max(run.alive, now)
+                run.elsewhere = names
+                run.look_by(now)
+
+    def _hold(self, id: str, now: float) -> None:
+        for run in self._ledger.groups.get(id, ()):
+            run.moved = run.alive = now
+
+
+def _answer(run: Run, names: Iterable[str], when: float) -> None:
+    for name in names:
+        run.awaited[name] = max(when, run.awaited.get(name, -inf))

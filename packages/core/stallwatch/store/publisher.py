@@ -1,0 +1,175 @@
+"""The thread that keeps one process in touch with the store. No step ever waits for it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from math import inf
+from typing import TYPE_CHECKING
+
+from stallwatch.guard import guarded
+from stallwatch.store.base import Change, Store, StoreError
+from stallwatch.store.knots import Knots
+from stallwatch.store.ledger import MAX_RUNS, Ledger
+from stallwatch.store.member import Member
+from stallwatch.store.peers import Peers
+from stallwatch.store.records import Reader, Reply, Request, encode, storable
+
+if TYPE_CHECKING:
+    from stallwatch.live.steps import Run
+    from stallwatch.watchdog import Watchdog
+
+FIRST = 0.02  # a run that is over sooner needs no store
+TICK = 0.25
+BEAT = 1.0  # between writes when nothing changes, and between tries when the store is down
+SHARE_OF_CPU = 0.1  # past it, rounds get rarer, down to one in each BEAT
+LAST_WORD = 1.0  # how long an exit waits for the store
+SIGN_OFF, SIGN_OFF_IN_CHILD = 0.05, 0.5
+MAX_DUMPS = 20  # runs of one id, in one reply
+
+_FIRST_PID = os.getpid()
+
+
+class Publisher:
+    def __init__(self, store: Store, watchdog: Watchdog) -> None:
+        self.member = Member(store, watchdog)
+        self._store, self._clock, self._runs = store, watchdog.clock, watchdog.runs
+        self._watchdog = weakref.ref(watchdog)  # one that nobody uses takes this thread with it
+        self._ledger = Ledger()
+        self._peers = Peers(store, self.member.id, self._ledger)
+        self.knots = Knots(self.member, self._peers, self._ledger)
+        self._looked_at: set[Run] = set()
+        self._ended: deque[tuple[str, float]] = deque(maxlen=MAX_RUNS)
+        self._alarm = threading.Event()
+        self._sign_offs: deque[threading.Event] = deque()
+        self._stopping = self._slow = False
+        self._listed = False  # whether the store may hold an open run of this process
+        self._written = -inf
+        self._thread = threading.Thread(target=self._run, name="stallwatch-store", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._alarm.set()
+        if self._thread.is_alive():
+            self._thread.join(LAST_WORD if self.member.down_since is None else TICK)
+
+    def note_look(self, runs: Iterable[Run]) -> None:
+        if len(self._looked_at) < MAX_RUNS:
+            self._looked_at.update(runs)
+
+    def note_release(self, run: Run) -> None:
+        """On the run's own thread.
+
+        A pool's worker is often terminated right after its last run, with no chance to say
+        goodbye. So when the last open run ends, and the store lists one, a store that answers
+        promptly hears of it before the caller goes on.
+        """
+        if run.shared and run.progressed > -inf:
+            self._ended.append((run.id, run.progressed))
+        if self._listed and not self._runs and not self._slow:
+            done = threading.Event()
+            self._sign_offs.append(done)
+            self._alarm.set()
+            self._slow = not done.wait(SIGN_OFF_IN_CHILD if _is_child() else SIGN_OFF)
+
+    def _run(self) -> None:
+        pause = FIRST
+        while True:
+            self._alarm.wait(pause)
+            self._alarm.clear()
+            if self._stopping or self._watchdog() is None:
+                break
+            spent = time.thread_time()
+            with guarded("publishing to the store"):
+                self.round()
+            pause = min(max((time.thread_time() - spent) / SHARE_OF_CPU, TICK), BEAT)
+        with guarded("leaving the store"):
+            self._leave()
+
+    def round(self) -> None:
+        """Publish what has changed, and take in what the store has for this process."""
+        member, began = self.member, time.monotonic()
+        waiting = [self._sign_offs.popleft() for _ in range(len(self._sign_offs))]
+        try:
+            if member.down_since is None or began >= self._written + BEAT:
+                self._exchange(began)
+                if member.down_since is not None:
+                    self._written = -inf  # a monitor trusts only the second write after an outage
+                member.succeeded()
+                self._slow = time.monotonic() > began + SIGN_OFF_IN_CHILD
+        except StoreError as error:
+            self._slow = True
+            member.failed(error, "local detection goes on; trying again each second", began)
+        finally:
+            for done in waiting:
+                done.set()
+        if member.down_since is not None:
+            self._peers.do_without(time.monotonic() - member.down_since, self._clock())
+
+    def _exchange(self, now: float) -> None:
+        ledger, member = self._ledger, self.member
+        # Before the snapshot, so that a run which ends after it signs off.
+        listed, self._listed = self._listed, True
+        looked_at, self._looked_at = self._looked_at, set()
+        changes = self._changes(set(self._runs), [*looked_at, *self._peers.runs()])
+        self._listed = listed = listed or bool(ledger.entries)
+        owing = listed or member.has_incidents or member.down_since is not None
+        due = now >= self._written + BEAT
+        if not (changes or ledger.progress or ledger.groups or (owing and due)):
+            return
+        self._written = now
+        member.card.unlisted = ledger.unlisted
+        has_runs = bool(ledger.entries)
+        receipt = member.write(changes, ledger.everything, ledger.progress, has_runs=has_runs)
+        self._listed = has_runs
+        ledger.progress.clear()
+        for body in receipt.mail:
+            if request := Reader().read(body, Request):
+                self._serve(request)
+        self._peers.read(receipt.news, self._clock())
+        if (watchdog := self._watchdog()) is not None:
+            self.knots.check(watchdog)
+
+    def _changes(self, open_runs: set[Run], urgent: list[Run]) -> dict[str, Change]:
+        for _ in range(len(self._ended)):
+            id, when = self._ended.popleft()
+            self._ledger.note_progress(storable(id), when)
+        return self._ledger.update(open_runs, urgent)
+
+    def _serve(self, request: Request) -> None:
+        if (watchdog := self._watchdog()) is None:
+            return
+        runs = [run for run in list(self._runs) if storable(run.id) == request.run_id]
+        reply = Reply(self.member.id, bool(runs), [])
+        with guarded(f"answering a request to {request.action}"):
+            if request.action == "dump":
+                reply.incidents = [watchdog.diagnose(run) for run in runs[:MAX_DUMPS]]
+            elif runs:
+                reply.found = watchdog.cancel(runs[0].id)
+        self._store.post(request.reply_to, encode(reply))
+
+    def _leave(self) -> None:
+        try:
+            changes = self._changes(set(), [])
+            if changes or self._listed or self._ledger.progress or self.member.has_incidents:
+                self.member.leave(changes, self._ledger.progress)
+        except StoreError as error:
+            self.member.failed(
+                error, "it was not told that this process has ended", time.monotonic()
+            )
+        finally:
+            self._listed = False
+            self._store.close()
+
+
+def _is_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    return os.getpid() != _FIRST_PID or bool(multiprocessing and multiprocessing.parent_process())
