@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from stallwatch.store.peers import Company, Peers
     from stallwatch.watchdog import Watchdog
 
-CHECK_EVERY = 0.4
+CHECK_EVERY = 0.2
+MONITOR_FIRST = 3.0  # a monitor gets the time that it needs, however short the limit
 
 
 class Knots:
@@ -44,9 +45,8 @@ class Knots:
         if now < self._next:
             return
         self._next = now + CHECK_EVERY
-        limit = min(settings.stall_after, settings.silent_after)
-        # A monitor is given the time that it needs, however short the limit.
-        ripe = now - (CHECK_EVERY if settings.on_stall.recovers else max(limit, 3.0))
+        limit = max(min(settings.stall_after, settings.silent_after), MONITOR_FIRST)
+        ripe = now - (CHECK_EVERY if settings.on_stall.recovers else limit)
         suspicions: dict[str, Suspicion | None] = {}
         for id, company in self._peers.companies.items():
             entries = list(self._ledger.groups[id].values()) if company.waiting else []
@@ -54,8 +54,10 @@ class Knots:
                 mirror = self._mirror(watchdog, company, entries)
                 for finding in deadlock.stallwatch_detect(Scene(watchdog, [mirror.run])):
                     key = mirror.identity(finding)
-                    overdue = finding.quiet_for >= max(limit, 3.0)
+                    overdue = finding.quiet_for >= limit
                     suspicions[key] = self._judge(key, finding, mirror, entries, overdue)
+                    if suspicions[key] is not None:
+                        self._peers.unread.add(id)  # for their beats
         self._suspicions = suspicions
 
     def _mirror(self, watchdog: Watchdog, company: Company, entries: list[Entry]) -> Mirror:

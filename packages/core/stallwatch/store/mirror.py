@@ -92,8 +92,8 @@ class Mirror:
         if finding.kind == "deadlock":
             facts = sorted(self.places[wait] for wait in self.run.waits if wait.step in steps)
         else:
-            facts = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
-            facts = [*facts] or [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
+            quiet = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
+            facts = quiet or [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
         return digest(finding.kind, self.run.id, *facts)
 
     def _step(

@@ -45,7 +45,7 @@ class Peers:
     def __init__(self, store: Store, me: str, ledger: Ledger) -> None:
         self._store, self._me, self._ledger = store, me, ledger
         self._reader = Reader()
-        self._unread: set[str] = set()
+        self.unread: set[str] = set()
         self.companies: dict[str, Company] = {}
 
     def runs(self) -> Iterator[Run]:
@@ -56,16 +56,16 @@ class Peers:
     def read(self, news: Collection[str], now: float) -> None:
         mine = self._ledger.groups
         self.companies = {id: each for id, each in self.companies.items() if id in mine}
-        self._unread.update(news)
-        self._unread.update(id for id, c in self.companies.items() if now > c.read_at + REREAD)
-        if ids := [id for id in self._unread if id in mine]:
+        self.unread.update(news)
+        self.unread.update(id for id, c in self.companies.items() if now > c.read_at + REREAD)
+        if ids := [id for id in self.unread if id in mine]:
             groups = self._store.groups(ids)
             others = {process for group in groups.values() for process, _, _ in group.records}
             sources = self.sources(others - {self._me}, now)
             for id, group in groups.items():
                 progressed = -inf if group.progress is None else now - group.progress
                 self._meet(id, Company(self._parts(group, sources), now), progressed, now)
-        self._unread.clear()
+        self.unread.clear()
         for id, company in self.companies.items():
             if company.excused > now:
                 self._hold(id, now)
@@ -77,7 +77,7 @@ class Peers:
                 self._hold(id, now)
             else:
                 self._meet(id, Company({}, now), -inf, now)
-                self._unread.add(id)
+                self.unread.add(id)
 
     def sources(self, processes: Collection[str], now: float) -> dict[str, Source]:
         """Those of the processes that hold their lease."""
