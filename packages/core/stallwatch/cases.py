@@ -98,8 +98,10 @@ class Cases:
             self.open.append(case)
             if finding.run is not None:
                 finding.run.cases += (case,)
+            self._watchdog.plugins.call(
+                "stallwatch_opened", incident=incident, steps=finding.steps, scene=scene
+            )
             self._watchdog.publish(incident)
-            self._watchdog.plugins.call("stallwatch_opened", incident=incident, steps=finding.steps)
         case.findings.append(finding)
         if finding.remedy != "never" and scene.settings.on_stall.recovers:
             case.untreated.append(finding)

@@ -29,7 +29,7 @@ def stallwatch_detect(scene: Scene) -> Iterable[Finding] | None:
 
 
 @hookspec
-def stallwatch_opened(incident: Incident, steps: Sequence[Step]) -> None:
+def stallwatch_opened(incident: Incident, steps: Sequence[Step], scene: Scene) -> None:
     """An incident has opened on these live steps, and recovery has not touched them yet.
 
     On the watchdog thread; do no I/O.

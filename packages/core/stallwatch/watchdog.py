@@ -71,6 +71,8 @@ class Watchdog:
         self.settle = min(SETTLE, *limits)
         self._begin()
         interrupts.prepare(recovering=settings.on_stall.recovers)
+        if settings.ping_url and settings.ping_when_idle:
+            self.start()  # a worker is idle before its first run too
 
     def _begin(self) -> None:
         """Set up all that belongs to one process."""
@@ -222,13 +224,14 @@ class Watchdog:
 
 
 _default: Watchdog | None = None
+_make_default: Callable[[], Watchdog] = Watchdog
 
 
 def default_watchdog() -> Watchdog:
     """The process's own watchdog, set up from the environment when it is first needed."""
     global _default
     if _default is None:
-        made = Watchdog()
+        made = _make_default()
         _default = _default or made
     return _default
 
@@ -236,6 +239,11 @@ def default_watchdog() -> Watchdog:
 def set_default_watchdog(watchdog: Watchdog | None) -> None:
     global _default
     _default = watchdog
+
+
+def make_default_with(factory: Callable[[], Watchdog]) -> None:
+    global _make_default
+    _make_default = factory
 
 
 def existing_default() -> Watchdog | None:
