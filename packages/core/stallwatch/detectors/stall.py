@@ -69,7 +69,8 @@ def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
         excused = max(excused, inf if each.pauses else each.excused)
         if budget is None and settings.budgets:
             budget = settings.budgets.get(each.name) or settings.budgets.get(each.own_agent or "")
-    if budget is None and step.kind == "model" and (step.io is None or step.io.connected):
+    io = step.io  # the step may let go of it at any moment
+    if budget is None and (step.kind == "model" if io is None else io.connected):
         budget = settings.model_patience
     return excused, budget
 

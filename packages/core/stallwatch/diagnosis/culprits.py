@@ -53,11 +53,21 @@ def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
         elif absent:
             detail += ", in another process"
         culprit, advice = replace(culprit, blocked_on="agent", detail=detail), ""
-    elif step.io is not None and culprit.blocked_on not in ("cpu", "lock"):
+    elif (io := step.io) is not None and _may_be_io(culprit.blocked_on, io.in_flight):
         with guarded("describing a request"):
-            if told := step.io.describe(scene.now):
+            if told := io.describe(scene.now):
                 culprit, advice = replace(culprit, blocked_on="http", detail=told[0]), told[1]
+    if hint := step.run.hints.get(step):
+        with guarded("asking an adapter about a wait"):
+            if told := hint():
+                detail, advice = plain(told[0], MAX_DETAIL), told[1]
+                culprit = replace(culprit, blocked_on="agent", detail=detail)
     return culprit, advice or _ADVICE.get(culprit.blocked_on, _OTHERWISE)
+
+
+def _may_be_io(blocked_on: str, in_flight: bool) -> bool:
+    """Between requests, only the pause before a retry is the server's doing."""
+    return blocked_on not in ("cpu", "lock") if in_flight else blocked_on in ("sleep", "unknown")
 
 
 def thread_culprit(thread: threading.Thread, scene: Scene) -> Culprit:

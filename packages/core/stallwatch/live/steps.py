@@ -94,6 +94,7 @@ class Step:
         "pauses",
         "probed",
         "probed_for",
+        "rejoin",
         "replaced",
         "retryable",
         "review",
@@ -106,6 +107,10 @@ class Step:
     _token: Token[Step | None]
     started: float
     alive: float  # the last sign of life
+
+    # For an adapter's subclass to change.
+    compared = True  # it counts in its parent's laps
+    detached = False  # its parent set it off, but doesn't wait for it
 
     def __init__(
         self,
@@ -127,6 +132,9 @@ class Step:
         self.batch: object = None  # siblings with an equal batch run side by side, not in laps
         self.adopt: Callable[[Any], Any] | None = None  # a fallback's value -> this step's result
         self.review: Callable[[Any], object] | None = None  # sees the result before the close
+        # Does the pool job around this step again, with the given call in the step's place. It
+        # lets a stand-in take over from an abandoned thread whose job is more than the step.
+        self.rejoin: Callable[[Callable[[], Any]], Any] | None = None
         self.notes: Any = None  # the adapter's own
         self.io: Activity | None = None
         self.closed = self.armed = self.parked = self.replaced = self.erred = False
@@ -190,6 +198,9 @@ class Step:
         if error is not None:
             self.failed = not isinstance(error, tuple(CONTROL_FLOW))
             self.output = (type(error).__name__, error.args)
+            if self.io is not None:
+                with guarded("noting a failed request"):
+                    self.io.failed(error)
         if parent is not None:
             parent.alive = now
             if self.failed or self.erred:
@@ -198,7 +209,8 @@ class Step:
             family = (id(parent), self.batch)
             run.history.append((self.name, self.agent, self.started, now, self.failed, family))
             try:
-                laps.note_finish(self, parent, now)
+                if self.compared:
+                    laps.note_finish(self, parent, now)
             except Exception as problem:
                 fault("comparing laps", problem)
             if not run.loops or not laps.is_idling(self):
@@ -208,7 +220,16 @@ class Step:
             if now + run.settle < run.due:
                 run.look_by(now + run.settle)
         self.input = self.output = self.job = self.context = self.task = self.adopt = None
-        self.laps = self.echo = self.io = self.review = None
+        self.laps = self.echo = self.io = self.review = self.rejoin = None
+
+    def forget(self) -> None:
+        """Stop watching, and leave no trace: no progress, no lap and no history."""
+        self.closed = True
+        run = self.run
+        run.steps.pop(self, None)
+        if self.parent is not None:
+            self.parent.alive = now = run.clock()
+            run.look_by(now + run.settle)
 
     def bind(self) -> Token[Step | None]:
         """Make this the current step, run by the calling thread or task."""
@@ -242,11 +263,11 @@ class Step:
 
     def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Run `fn` as this step, in place. Recovery can run it again or replace its result."""
+        self.job = job = (fn, args, kwargs)
         self.open()
-        self.job = (fn, args, kwargs)
         self._token = self.bind()
         try:
-            result: T = self.attempt(self.job)
+            result: T = self.attempt(job)
         except BaseException as error:
             self._leave(error)
             raise
@@ -254,11 +275,11 @@ class Step:
 
     async def acall(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         """`call` for a function whose result is awaited."""
+        self.job = job = (fn, args, kwargs)
         self.open()
-        self.job = (fn, args, kwargs)
         self._token = self.bind()
         try:
-            result: T = await self.aattempt(self.job)
+            result: T = await self.aattempt(job)
         except BaseException as error:
             self._leave(error)
             raise
@@ -372,9 +393,9 @@ class Run(Step):
 
     __slots__ = (
         "__weakref__", "_id", "_serial", "awaited", "cases", "clock", "completed", "dead_ends",
-        "due", "elsewhere", "error_type", "futures", "history", "humans", "idle", "inherited",
-        "loops", "model_time", "moved", "outer", "policies", "progressed", "queue_depth", "settle",
-        "steps", "waits", "watchdog",
+        "due", "elsewhere", "error_type", "futures", "hints", "history", "humans", "idle",
+        "inherited", "loops", "model_time", "moved", "outer", "policies", "progressed",
+        "queue_depth", "settle", "steps", "waits", "watchdog",
     )  # fmt: skip
 
     def __init__(self, watchdog: Watchdog, name: str, id: str | None) -> None:
@@ -409,6 +430,8 @@ class Run(Step):
         self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
         self.futures: dict[Step, Any] = {}  # a step -> the future that its end completes
         self.idle: dict[Step, Callable[[], bool]] = {}  # a step -> "nothing can ever wake it"
+        # A step -> the detail and advice for its wait on an agent, if the adapter knows better.
+        self.hints: dict[Step, Callable[[], tuple[str, str] | None]] = {}
 
     @property
     def id(self) -> str:

@@ -90,9 +90,10 @@ class _Turn:
         step = self.step
         run = step.run
         if step.parked:
-            step.alive = now = run.clock()
-            if step is run:
-                run.moved = now
+            now = run.clock()
+            if step is run:  # the reader's time doesn't count, but an item is no progress in itself
+                run.moved += now - max(run.moved, step.alive)
+            step.alive = now
             step.parked = False
             if now + run.settle < run.due:
                 run.look_by(now + run.settle)
@@ -103,8 +104,9 @@ class _Turn:
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         step = self.step
         step.job = None  # an item that is out can't be taken back
+        step.alive = step.run.clock()
         if step.parent is not None:
-            step.parent.alive = step.run.clock()
+            step.parent.alive = step.alive
         step.parked = True
         if not isinstance(error, GeneratorExit):
             CURRENT.reset(self.token)

@@ -62,7 +62,8 @@ class Tree:
         if isinstance(node, Named):
             return [(step,) for step in self.by_name[node.name]]
         if isinstance(node, Step):
-            return [(each,) for each in (*self.waits.get(node, ()), *self.children.get(node, ()))]
+            children = (each for each in self.children.get(node, ()) if not each.detached)
+            return [(each,) for each in (*self.waits.get(node, ()), *children)]
         if node.timed:
             return []
         if not node.any:

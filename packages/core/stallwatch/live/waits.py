@@ -46,10 +46,13 @@ class Activity(Protocol):
 
     @property
     def connected(self) -> bool:
-        """Whether the server has the request."""
+        """Whether a model API has the request, in a step of any kind."""
 
     def describe(self, now: float) -> tuple[str, str] | None:
         """An incident's detail and advice, or None if this I/O has no part in a stall."""
+
+    def failed(self, error: BaseException) -> None:
+        """The step is closing with this error."""
 
     def abort(self) -> None:
         """Wake the thread that is blocked on this I/O. An interrupt is already pending on it."""

@@ -38,6 +38,8 @@ def for_finding(case: Case, finding: Finding, scene: Scene) -> list[Order]:
     orders: dict[Step, Order] = {}
     for step in steps:
         order = _recovery(case, step, policies.of(step))
+        if step.closed:  # it has finished meanwhile
+            continue
         if order is None:
             return [_give_up(case, step, policies.of(step))]
         orders.setdefault(order.target, order)

@@ -12,6 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stallwatch.guard import guarded
@@ -35,10 +36,7 @@ def let_go(step: Step) -> None:
     """Stop watching a step that may still be running. It keeps its order, and so stays stopped."""
     if isinstance(step, Run):
         step.close(TimeoutError())
-    step.closed = True
-    step.run.steps.pop(step, None)
-    if step.parent is not None:
-        step.parent.alive = step.run.clock()
+    step.forget()
 
 
 def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> bool:
@@ -85,6 +83,8 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
 
 def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> Step | None:
     """The lost step whose result is the job's result, if running it anew does what was ordered."""
+    if lost and order.target is lost[-1] and order.target.rejoin is not None:
+        return order.target
     for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
         if function_of(frame) == "stallwatch.live.steps.Step.call":
             step: Step = local(frame, "self")
@@ -108,7 +108,8 @@ def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) 
         step.batch,
         step.adopt,
     )
-    twin.review, twin.digest = step.review, step.digest
+    twin.review, twin.digest, twin.rejoin = step.review, step.digest, step.rejoin
+    twin.notes = step.notes
     twin.attempts = max(step.attempts, order.target.attempts)
     fn, args, kwargs = order.successor(step, awaited=False)
     context = (step.context or Context()).copy()
@@ -117,9 +118,9 @@ def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) 
 
     # In a pool, so that the stand-in can be abandoned in its turn.
     pool = concurrent.futures.ThreadPoolExecutor(1, "stallwatch-stand-in")
-    pool.submit(context.run, twin.call, fn, *args, **kwargs).add_done_callback(
-        lambda done: _copy(done, future)
-    )
+    work = partial(twin.call, fn, *args, **kwargs)
+    job = partial(twin.rejoin, work) if twin.rejoin else work
+    pool.submit(context.run, job).add_done_callback(lambda done: _copy(done, future))
     pool.shutdown(wait=False)
 
 
