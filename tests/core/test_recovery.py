@@ -253,8 +253,9 @@ def test_a_thread_that_cannot_be_interrupted_is_abandoned_and_holds_nothing_up(
         def work():
             calls.append(1)
             return never.get() if len(calls) == 1 else "done"
+        watchdog = Watchdog(stall_after=0.3, on_stall={policy})
         try:
-            with Watchdog(stall_after=0.3, on_stall={policy}).run("r") as run, ThreadPoolExecutor(1) as pool:
+            with watchdog.run("r") as run, ThreadPoolExecutor(1) as pool:
                 print(pool.submit(run.step("work").call, work).result())
         except StallError:
             print("stopped")
@@ -356,7 +357,7 @@ def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(w
         for _ in range(1000):
             steps.put(step := run.step("work"))
             outcomes.append(step.call(work, dice.uniform(0, 0.004)))
-            assert stallwatch.Step.call(run.step("next"), sum, range(2000)) == 1999000
+            assert run.step("next").call(sum, range(2000)) == 1999000
         steps.put(None)
 
     interval = sys.getswitchinterval()
@@ -369,9 +370,14 @@ def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(w
                 if step in run.steps:
                     scene = Scene(dog, [])
                     finding = Finding(
-                        kind="race", run=run, summary="", steps=[step], culprits=[stallwatch.Culprit([])],
-                        remedy="each", over=lambda step=step: step.closed,
-                    )  # fmt: skip
+                        kind="race",
+                        run=run,
+                        summary="",
+                        steps=[step],
+                        culprits=[stallwatch.Culprit([])],
+                        remedy="each",
+                        over=lambda step=step: step.closed,
+                    )
                     dog.cases.take(finding, scene)
                     dog.cases.advance(scene)
             job.result()

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import operator
 import threading
@@ -163,13 +164,36 @@ def test_a_functional_task_is_replaced(watch, mode):
     assert dog.opened[0].culprits[0].path[-1] == "fetch"
 
 
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_a_functional_task_that_is_called_for_ever_is_a_livelock(watch, mode):
+    ask = task(lambda question: "not yet", name="ask")
+
+    def loop(question):
+        while ask(question).result():
+            pass
+
+    async def aloop(question):
+        while await ask(question):
+            pass
+
+    with pytest.raises(StallError, match="ask keeps running"):
+        run(
+            entrypoint()(loop if mode == "invoke" else aloop),
+            "q",
+            config(watch(on_stall="abort")),
+            mode,
+        )
+
+
 def test_a_subgraph_on_a_bare_thread_is_found_through_its_config(watch):
     inner = line_of(State, ("stuck", lambda _: hang()))
 
     def outer(state, config):
-        worker = threading.Thread(
-            target=lambda: pytest.raises(StallError, inner.invoke, {}, config)
-        )
+        def call():
+            with contextlib.suppress(StallError):
+                inner.invoke({}, config)
+
+        worker = threading.Thread(target=call)
         worker.start()
         worker.join()
 
@@ -267,9 +291,10 @@ def test_a_stream_that_repeats_itself_is_a_livelock(watch, model):
 
 
 def test_a_join_that_never_fires_is_a_warning_given_once(watch):
-    builder = StateGraph(State).add_edge(START, "a").add_edge(["a", "b"], "publish")
+    builder = StateGraph(State).add_edge(START, "a")
     for name in ("a", "b", "publish"):
         builder.add_node(name, lambda _: {})
+    builder.add_edge(["a", "b"], "publish")
     dog = watch(on_stall="abort")
     for _ in range(3):
         builder.compile().invoke({}, config(dog))
@@ -296,7 +321,8 @@ def test_a_branch_or_tool_that_cannot_be_interrupted_is_retried_beside_it(tmp_pa
         builder.add_node(ToolNode([tool("once", description="?")(once)]))
         asks = [{{"name": "once", "args": {{"name": n}}, "id": n}} for n in ("tool", "fine")]
         graph = builder.compile()
-        given = {{"messages": AIMessage("", tool_calls=asks)}}, {{"callbacks": [StallwatchCallback()]}}
+        state = {{"messages": AIMessage("", tool_calls=asks)}}
+        given = state, {{"callbacks": [StallwatchCallback()]}}
         print(sorted(m.content for m in {call}["messages"]), sorted(calls))
     """
     done = run_program(

@@ -147,11 +147,10 @@ def test_a_consumer_may_be_slow_or_walk_away(dog):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_an_interrupt_closes_the_run_and_is_no_dead_end(dog, mode):
-    builder = (
-        StateGraph(State).add_edge(START, "a").add_edge(START, "ask").add_edge(["a", "ask"], "pay")
-    )
+    builder = StateGraph(State).add_edge(START, "a").add_edge(START, "ask")
     builder.add_node("a", lambda _: {}).add_node("ask", lambda _: {"text": interrupt("ok?")})
-    graph = builder.add_node("pay", lambda _: {"count": 1}).compile(checkpointer=InMemorySaver())
+    builder.add_node("pay", lambda _: {"count": 1}).add_edge(["a", "ask"], "pay")
+    graph = builder.compile(checkpointer=InMemorySaver())
     options = config(dog, configurable={"thread_id": "1"})
     assert "__interrupt__" in run(graph, {}, options, mode)
     assert run(graph, Command(resume="yes"), options, mode) == {"count": 1, "text": "yes"}

@@ -27,6 +27,7 @@ from stallwatch.adapter import (
     scope,
 )
 from stallwatch_langgraph.callback import ours_among, without_ours
+from stallwatch_langgraph.functional import BATCH
 from stallwatch_langgraph.values import Pulled, Pushed
 
 RUN_ID = "stallwatch_run_id"
@@ -136,7 +137,9 @@ def _node_step(task: Any) -> tuple[Step, str] | None:
         pushed = path[0] == "__pregel_push"
         step = Step(task.name, parent, "node", None, (Pushed if pushed else Pulled)(task.input))
         step.output = task.writes
-        if not pushed or path[-1] is not True:  # the calls of a `@task` share one superstep
+        if pushed and path[-1] is True:
+            step.batch = BATCH.get()
+        else:
             step.batch = metadata["langgraph_step"]
             step.digest = mark_of(UNKNOWN) if parent.notes is None else parent.notes
         _nodes[metadata[NAMESPACE]] = step

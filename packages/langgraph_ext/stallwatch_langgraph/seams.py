@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from stallwatch.adapter import PASS_THROUGH, Seams
-from stallwatch_langgraph import calls, graphs, values
+from stallwatch_langgraph import calls, functional, graphs, values
 
 seams = Seams("langgraph")
 
@@ -31,6 +31,10 @@ _WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
     },
     "telling retries from loops": {
         "langgraph.pregel._retry:_should_retry_on": graphs.wrap_retry_check,
+    },
+    "finding loops of tasks": {
+        "langgraph.pregel._runner:_call": functional.wrap_call,
+        "langgraph.pregel._runner:_acall": functional.wrap_call,
     },
     "watching tools": {
         f"{_TOOL}.run": partial(calls.wrap_call, calls.tool_step),
