@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import threading
 from typing import Any
 
 import click
@@ -24,10 +23,10 @@ def command(store: str, settings: dict[str, Any]) -> None:
     """
     from stallwatch.monitor.monitor import Monitor
 
+    # A signal ends the loop between two polls, so that no alert is claimed and then not sent.
+    signals: list[int] = []
     with Monitor(store, **settings) as monitor:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            click.echo(f"stallwatch: monitoring {monitor.store.name}", err=True)
-            monitor.serve(threading.Event())
-        except KeyboardInterrupt:
-            pass
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _frame: signals.append(number))
+        click.echo(f"stallwatch: monitoring {monitor.store.name}", err=True)
+        monitor.serve(until=lambda: signals)

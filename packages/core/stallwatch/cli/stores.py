@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Literal
 
 import click
 
+from stallwatch.durations import seconds, spoken
 from stallwatch.errors import SettingError
+from stallwatch.incident import plain
+from stallwatch.live.tree import label
+from stallwatch.monitor import requests
 from stallwatch.settings import variable
-from stallwatch.store.base import Store, StoreError
+from stallwatch.store.base import KEEP_MAIL, Store, StoreError
+from stallwatch.store.picture import Picture, Process
+from stallwatch.store.records import Reply
 from stallwatch.store.urls import open_store
+
+MAX_NAMED = 5
 
 store_option = click.option(
     "--store",
@@ -19,6 +28,13 @@ store_option = click.option(
     default="local",
     callback=lambda _context, _option, url: url.strip() or "local",
     help=f"local (the default), sqlite:///path or redis://host. [{variable('store')}]",
+)
+timeout_option = click.option(
+    "--timeout",
+    metavar="TIME",
+    type=seconds,
+    default="10s",
+    help="How long to wait for the run's processes to answer. Default: 10s.",
 )
 
 
@@ -31,3 +47,31 @@ def opened(url: str) -> Iterator[Store]:
         raise click.UsageError(str(error)) from None
     except StoreError as error:
         raise click.ClickException(str(error)) from None
+
+
+def answers(
+    url: str, action: Literal["dump", "cancel"], run: str, timeout: float
+) -> Iterator[tuple[Process, Reply]]:
+    """The replies of a run's processes. After them, an error for any that gave none."""
+    with opened(url) as store:
+        picture = Picture(store)
+        try:
+            run_id, processes = requests.find(picture, run)
+        except requests.NoSuchRun as error:
+            raise click.ClickException(str(error)) from None
+        got = requests.ask(picture, action, run_id, processes, timeout)
+    yield from ((process, reply) for process, reply in got if reply and reply.found)
+    if silent := [_silence(process, run_id) for process, reply in got if reply is None]:
+        if action == "cancel":
+            silent.append(f"The request stands for {KEEP_MAIL}s, in case it comes back.")
+        raise click.ClickException("\n".join(silent))
+    if not any(reply and reply.found for _, reply in got):
+        raise click.ClickException(f'the run "{plain(run)}" has just ended')
+
+
+def _silence(process: Process, run_id: str) -> str:
+    records = [record for record in process.runs.values() if record.id == run_id]
+    steps = [label(s.name, s.agent) for record in records for s in record.steps[1:]]
+    doing = f" It last had {', '.join(steps[-MAX_NAMED:])} open." if steps else ""
+    why = f"has not reported for {spoken(process.age)}" if process.lapsed else "did not answer"
+    return f"{process.card.title} {why}: it was killed, or is frozen whole.{doing}"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import inf
 from typing import TYPE_CHECKING
 
 from stallwatch.cases import Case, Cases
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.incidents import diagnose
 from stallwatch.monitor import reports
-from stallwatch.store.base import LEASE, Store
+from stallwatch.store.base import LEASE, Store, StoreError
 from stallwatch.store.mirror import Mirror, Source, Suspicion
 from stallwatch.store.records import Reader, Reply, Request, encode
 
@@ -19,6 +18,12 @@ if TYPE_CHECKING:
 
 RECOVERY_FIRST = 2.0  # a process that recovers from a deadlock reports it too, within this time
 ASK_AT_ONCE = 50  # findings in one look for which stacks are asked for
+
+
+class _MirroredCase(Case):
+    def outcome(self) -> str:
+        """A store doesn't say how a run ended."""
+        return "The run has ended." if self.run and self.run.closed else "Work has resumed."
 
 
 class ConfirmedCases(Cases):
@@ -35,18 +40,26 @@ class ConfirmedCases(Cases):
 
     def settle(self, now: float) -> None:
         """After a look, and apart from it, since this talks to the store."""
-        findings, self._findings, asked = self._findings, [], 0
-        for finding, _ in findings:
-            if finding.run is not None:
-                finding.run.look_by(now + 0.2)
+        findings, self._findings = self._findings, []
+        try:
+            self._judge(findings, now)
+        except StoreError:
+            for finding, _ in findings:
+                if finding.run is not None:
+                    finding.run.look_by(now)
+            raise
+        self._suspicions = {k: s for k, s in self._suspicions.items() if now < s.last_seen + LEASE}
+
+    def _judge(self, findings: list[tuple[Finding, Scene]], now: float) -> None:
+        asked = 0
         for finding, scene in findings:
             if finding.run is None:
                 continue
             mirror: Mirror = finding.run.notes
             sources = mirror.sources(finding.steps or [finding.run])
             if finding.kind == "deadlock" and len(sources) == 1:
-                finding.run.due = inf  # that process has seen it first
-                continue
+                continue  # that process has seen it first
+            finding.run.look_by(now)
             key = mirror.identity(finding)
             if (suspicion := self._suspicions.get(key)) is None:
                 suspicion = self._suspicions[key] = Suspicion(sources, now)
@@ -56,7 +69,6 @@ class ConfirmedCases(Cases):
             recovers = finding.kind == "deadlock" and any(s.card.recovers for s in sources.values())
             if suspicion.confirmed(sources) and now >= suspicion.since + recovers * RECOVERY_FIRST:
                 self._open(key, finding, sources, scene)
-        self._suspicions = {k: s for k, s in self._suspicions.items() if now < s.last_seen + LEASE}
 
     def _ask(self, key: str, run_id: str, sources: dict[str, Source]) -> None:
         """The answers come in while the finding is being confirmed."""
@@ -75,7 +87,7 @@ class ConfirmedCases(Cases):
         culprits = finding.culprits or reports.culprits(finding, scene, replies)
         finding = replace(finding, culprits=culprits, advice=finding.advice or advice)
         pid = next(iter(sources.values())).card.pid
-        case = Case(
+        case = _MirroredCase(
             self._watchdog, replace(diagnose(finding, scene), id=key, pid=pid), finding, scene.now
         )
         case.findings.append(finding)

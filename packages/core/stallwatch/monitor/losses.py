@@ -40,6 +40,10 @@ class Losses:
         """The store is back. A write that is found next may have been on its way all that time."""
         self._outage = (self._outage or 0.0) + lasted
 
+    def is_given_up(self, process: str) -> bool:
+        watch = self._watches.get(process)
+        return watch is not None and (watch.warned or watch.incident is not None)
+
     def check(self) -> Iterator[Incident]:
         now, outage, self._outage = self._picture.clock(), self._outage, None
         for process in list(self._picture.processes.values()):
@@ -48,6 +52,8 @@ class Losses:
                 if watch is not None and watch.incident is not None:
                     ending = "reports again" if process.runs else "is back, and its runs have ended"
                     yield _resolved(watch.incident, now - watch.opened, f"The process {ending}.")
+                if self.is_given_up(process.id):
+                    self._picture.touch(process)
                 heard = now - min(process.age, HEAD_START)
                 watch = self._watches[process.id] = _Watch(process.card.beat, heard)
             if outage is not None:
@@ -68,11 +74,13 @@ class Losses:
             elif process.runs and process.lapsed:
                 watch.incident, watch.opened = self._describe(process), now
                 watch.expires = now + KEEP - process.age
+                self._picture.touch(process)
                 yield watch.incident
 
     def _wonder(self, process: Process, watch: _Watch) -> None:
         if not watch.warned:
             watch.warned = True
+            self._picture.touch(process)
             log.warning(
                 "stallwatch: %s has not come back since the store was down or emptied; "
                 "it has ended or died meanwhile",

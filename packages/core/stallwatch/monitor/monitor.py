@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import threading
+import os
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -17,6 +19,7 @@ from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases
 from stallwatch.monitor.losses import Losses
+from stallwatch.settings import variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.member import Member
 from stallwatch.store.mirror import Mirror
@@ -38,23 +41,29 @@ class Monitor(Watchdog):
         self.store = open_store(store)
         self._now, self._polled = 0.0, time.monotonic()
         super().__init__(**settings, store="", on_stall="alert", clock=lambda: self._now)
+        self.member = Member(self.store, self)
+        # Only limits that the monitor was given count: a default must overrule nobody's choice.
+        limits: dict[str, Any] = {"model_patience": None}
+        for name in ("stall_after", "silent_after"):
+            if settings.get(name) is not None or os.environ.get(variable(name), "").strip():
+                break
+            limits[name] = inf
+        self.settings = replace(self.settings, **limits)
         for plugin in self.plugins.manager.get_plugins():
             if isinstance(plugin, InferredDeadlocks | ExitHang):  # they read this process's stacks
                 self.plugins.manager.unregister(plugin)
-        self.member = Member(self.store, self)
         self.cases = ConfirmedCases(self, self.store, self.member.id)
         self.picture = Picture(self.store, self.clock)
         self._mirrors: dict[RunKey, Mirror] = {}
         self._losses = Losses(self.picture, self._describe)
         self._outbox = Outbox(self.member, super().publish, self.clock)
 
-    def serve(self, stop: threading.Event) -> None:
-        """Poll until told to stop."""
+    def serve(self, until: Callable[[], object]) -> None:
         self.start()
-        while not stop.is_set():
+        while not until():
             with guarded("polling the store"):
                 self.poll()
-            stop.wait(POLL)
+            time.sleep(POLL)
 
     def poll(self, elapsed: float | None = None) -> None:
         """Read the store and look at it. `elapsed` stands in for the time since the last poll."""
@@ -91,12 +100,20 @@ class Monitor(Watchdog):
     def _follow(self) -> None:
         changed, self.picture.changed = self.picture.changed, set()
         for key in changed:
-            parts, mirror = self.picture.runs.get(key, {}), self._mirrors.get(key)
+            mirror = self._mirrors.get(key)
+            # A lost process is left out, or it would stand in the way of the run's next attempt.
+            # Only an incident that is open on its steps keeps it in.
+            kept = mirror.sources(s for s in mirror.run.steps if s.case) if mirror else {}
+            parts = {
+                place: part
+                for place, part in self.picture.runs.get(key, {}).items()
+                if part.source.id in kept or not self._losses.is_given_up(part.source.id)
+            }
             if mirror is None and parts:
                 mirror = self._mirrors[key] = Mirror(self, next(iter(parts.values())).record)
                 self.runs[mirror.run] = None
             if mirror is not None:
-                mirror.show(dict(parts))
+                mirror.show(parts)
                 self._take_in(mirror, mirror.run)
                 if not parts:
                     del self._mirrors[key], self.runs[mirror.run]
@@ -119,11 +136,10 @@ class Monitor(Watchdog):
             run.due = -inf
 
     def _is_stricter(self, card: Card) -> bool:
-        """Only limits that the monitor was given count: its defaults overrule nobody's choice."""
         settings = self.settings
         shorter = settings.stall_after < card.stall_after
         shorter |= settings.silent_after < card.silent_after
-        return (settings.model_patience is None and shorter) or bool(settings.budgets)
+        return shorter or bool(settings.budgets)
 
     def _describe(self, process: Process) -> Incident:
         keys = dict.fromkeys(run_key(process, record) for record in process.runs.values())

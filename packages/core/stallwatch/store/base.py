@@ -62,8 +62,13 @@ class Delta(NamedTuple):
     records: dict[str, bytes | None]
 
 
+class Progress(NamedTuple):
+    stamp: float  # only to tell one from another
+    age: float
+
+
 class Group(NamedTuple):
-    progress: float | None  # seconds since any process made progress in it
+    progress: Progress | None  # the latest, by any of its processes
     records: list[tuple[str, str, bytes]]  # process, key, body
 
 

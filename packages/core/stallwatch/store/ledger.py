@@ -68,11 +68,13 @@ class Entry:
             names = tuple(map(storable, wait.names))
             record = WaitRecord(number(wait), names, wait.since, bool(wait.any), wait.timed)
             declared.setdefault(wait.step, []).append(record)
+        inherited = run not in steps  # by a fork: the run itself is another process's
         steps = [run, *(step for step in steps if step is not run)]
         unlisted, records = max(len(steps) - MAX_STEPS, 0), []
         for step in steps[:MAX_STEPS]:
             parent = next((ids[each] for each in step.lineage() if each in ids), None)
             excused, budget = allowances(step, run.watchdog.settings)
+            own = step is not run or not inherited
             records.append(
                 StepRecord(
                     number(step),
@@ -83,8 +85,8 @@ class Entry:
                     agent=storable(step.agent) if step.agent else None,
                     kind=storable(step.kind),
                     waits=tuple(declared.get(step, ())),
-                    parked=step.parked,
-                    paused=excused == inf,
+                    parked=own and step.parked,
+                    paused=own and excused == inf,
                     excused=excused if abs(excused) < inf else None,
                     budget=budget,
                     reported=step.case is not None,

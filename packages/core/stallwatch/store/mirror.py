@@ -76,7 +76,7 @@ class Mirror:
         for thing in old.values():
             if isinstance(thing, Step) and thing not in self.places:
                 thing.closed = True
-        run.closed = not parts
+        run.progressed, run.closed = run.moved, not parts
 
     def sources(self, steps: Iterable[Step]) -> dict[str, Source]:
         """The processes that these steps are in. The run itself is in all of them."""
@@ -93,7 +93,8 @@ class Mirror:
             facts = sorted(self.places[wait] for wait in self.run.waits if wait.step in steps)
         else:
             quiet = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
-            facts = quiet or [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
+            moved = [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
+            facts = quiet if quiet else moved
         return digest(finding.kind, self.run.id, *facts)
 
     def _step(

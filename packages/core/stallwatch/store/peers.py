@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
-from stallwatch.store.base import LEASE, Group, Store
+from stallwatch.store.base import LEASE, Group, Progress, Store
 from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, Reader, RunRecord, storable
 
@@ -45,6 +45,7 @@ class Peers:
     def __init__(self, store: Store, me: str, ledger: Ledger) -> None:
         self._store, self._me, self._ledger = store, me, ledger
         self._reader = Reader()
+        self._stamps: dict[str, float] = {}
         self.unread: set[str] = set()
         self.companies: dict[str, Company] = {}
 
@@ -56,6 +57,7 @@ class Peers:
     def read(self, news: Collection[str], now: float) -> None:
         mine = self._ledger.groups
         self.companies = {id: each for id, each in self.companies.items() if id in mine}
+        self._stamps = {id: stamp for id, stamp in self._stamps.items() if id in mine}
         self.unread.update(news)
         self.unread.update(id for id, c in self.companies.items() if now > c.read_at + REREAD)
         if ids := [id for id in self.unread if id in mine]:
@@ -63,8 +65,11 @@ class Peers:
             others = {process for group in groups.values() for process, _, _ in group.records}
             sources = self.sources(others - {self._me}, now)
             for id, group in groups.items():
-                progressed = -inf if group.progress is None else now - group.progress
-                self._meet(id, Company(self._parts(group, sources), now), progressed, now)
+                progressed = self._progressed(id, group.progress, now)
+                company = self.companies[id] = Company(self._parts(group, sources), now)
+                self._meet(id, company, progressed, now)
+                if all(process == self._me for process, _, _ in group.records):
+                    del self.companies[id]  # one that has only lapsed may yet come back
         self.unread.clear()
         for id, company in self.companies.items():
             if company.excused > now:
@@ -72,12 +77,12 @@ class Peers:
 
     def do_without(self, down_for: float, now: float) -> None:
         """While the store is down, the others count as working for as long as a lease lasts."""
-        for id in list(self.companies):
+        for id in [id for id, company in self.companies.items() if company.parts]:
             if down_for < LEASE:
                 self._hold(id, now)
             else:
-                self._meet(id, Company({}, now), -inf, now)
-                self.unread.add(id)
+                self.companies[id] = Company({}, now)
+                self._meet(id, self.companies[id], -inf, now)
 
     def sources(self, processes: Collection[str], now: float) -> dict[str, Source]:
         """Those of the processes that hold their lease."""
@@ -88,6 +93,13 @@ class Peers:
             if lease.age < LEASE and (card := self._reader.read(lease.card, Card))
         }
 
+    def _progressed(self, id: str, progress: Progress | None, now: float) -> float:
+        """When there was progress that has not been counted yet."""
+        if progress is None or self._stamps.get(id) == progress.stamp:
+            return -inf
+        self._stamps[id] = progress.stamp
+        return now - max(progress.age, 0.0)
+
     def _parts(self, group: Group, sources: dict[str, Source]) -> dict[tuple[str, str], Part]:
         return {
             (process, key): Part(sources[process], record)
@@ -96,15 +108,11 @@ class Peers:
         }
 
     def _meet(self, id: str, company: Company, progressed: float, now: float) -> None:
-        if company.parts:
-            self.companies[id] = company
-        else:
-            self.companies.pop(id, None)
         for run in self._ledger.groups.get(id, ()):
             # A name is stored in a bounded form, and waited on as it was given.
             awaited = {name: storable(name) for wait in list(run.waits) for name in wait.names}
             names = company.names | {name for name in awaited if awaited[name] in company.names}
-            if progressed > max(run.moved, run.progressed) + JITTER:
+            if progressed > run.moved + JITTER:
                 run.moved = run.alive = progressed
                 # The step that is waited on may have come and gone between two readings.
                 local = {name for step in list(run.steps) for name in (step.name, step.agent)}

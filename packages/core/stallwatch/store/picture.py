@@ -56,6 +56,10 @@ class Picture:
                 if id in deltas:
                     self._apply(found, deltas[id])
 
+    def touch(self, process: Process) -> None:
+        """Count all of a process's runs as changed."""
+        self.changed.update(run_key(process, record) for record in process.runs.values())
+
     def forget(self, process: Process) -> None:
         self._apply(process, Delta(0, True, {}))
         del self.processes[process.id]

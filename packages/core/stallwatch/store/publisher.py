@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from stallwatch.live.steps import Run
     from stallwatch.watchdog import Watchdog
 
-FIRST = 0.02  # a run that is over sooner needs no store
 TICK = 0.25
 BEAT = 1.0  # between writes when nothing changes, and between tries when the store is down
 SHARE_OF_CPU = 0.1  # past it, rounds get rarer, down to one in each BEAT
 LAST_WORD = 1.0  # how long an exit waits for the store
-SIGN_OFF, SIGN_OFF_IN_CHILD = 0.05, 0.5
+SIGN_ON = 0.2  # how long a process's first run does
+SIGN_OFF, SIGN_OFF_IN_CHILD = 0.05, 0.5  # and the end of its last open one
 MAX_DUMPS = 20  # runs of one id, in one reply
 
 _FIRST_PID = os.getpid()
@@ -46,24 +46,34 @@ class Publisher:
         self._looked_at: set[Run] = set()
         self._ended: deque[tuple[str, float]] = deque(maxlen=MAX_RUNS)
         self._alarm = threading.Event()
-        self._sign_offs: deque[threading.Event] = deque()
-        self._stopping = self._slow = False
+        self._waiting: deque[threading.Event] = deque()
+        self._stopping = False
+        self._latency = 0.0  # of the last write
         self._listed = False  # whether the store may hold an open run of this process
         self._written = -inf
         self._thread = threading.Thread(target=self._run, name="stallwatch-store", daemon=True)
 
     def start(self) -> None:
+        """Waits for the first write, or a process that dies at once would never be missed."""
         self._thread.start()
+        self._await_round(SIGN_ON)
 
     def stop(self) -> None:
         self._stopping = True
         self._alarm.set()
         if self._thread.is_alive():
             self._thread.join(LAST_WORD if self.member.down_since is None else TICK)
+        elif self._thread.ident is None:  # a watchdog on a clock of its own has no threads
+            self._leave()
 
     def note_look(self, runs: Iterable[Run]) -> None:
         if len(self._looked_at) < MAX_RUNS:
             self._looked_at.update(runs)
+
+    def note_end(self, run: Run) -> None:
+        """A part of a shared run is progress for the others, also if no round ever saw it open."""
+        if run.shared and run.progressed > -inf:
+            self._ended.append((run.id, run.progressed))
 
     def note_release(self, run: Run) -> None:
         """On the run's own thread.
@@ -72,16 +82,21 @@ class Publisher:
         goodbye. So when the last open run ends, and the store lists one, a store that answers
         promptly hears of it before the caller goes on.
         """
-        if run.shared and run.progressed > -inf:
-            self._ended.append((run.id, run.progressed))
-        if self._listed and not self._runs and not self._slow:
-            done = threading.Event()
-            self._sign_offs.append(done)
-            self._alarm.set()
-            self._slow = not done.wait(SIGN_OFF_IN_CHILD if _is_child() else SIGN_OFF)
+        self.note_end(run)
+        if self._listed and not self._runs:
+            patience = SIGN_OFF_IN_CHILD if _is_child() else SIGN_OFF
+            if self._latency < patience / 2:
+                self._await_round(patience)
+
+    def _await_round(self, patience: float) -> None:
+        done = threading.Event()
+        self._waiting.append(done)
+        self._alarm.set()
+        if not done.wait(patience):
+            self._latency = inf
 
     def _run(self) -> None:
-        pause = FIRST
+        pause = TICK
         while True:
             self._alarm.wait(pause)
             self._alarm.clear()
@@ -97,17 +112,19 @@ class Publisher:
     def round(self) -> None:
         """Publish what has changed, and take in what the store has for this process."""
         member, began = self.member, time.monotonic()
-        waiting = [self._sign_offs.popleft() for _ in range(len(self._sign_offs))]
+        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
         try:
             if member.down_since is None or began >= self._written + BEAT:
                 self._exchange(began)
                 if member.down_since is not None:
                     self._written = -inf  # a monitor trusts only the second write after an outage
                 member.succeeded()
-                self._slow = time.monotonic() > began + SIGN_OFF_IN_CHILD
         except StoreError as error:
-            self._slow = True
+            self._latency = inf
             member.failed(error, "local detection goes on; trying again each second", began)
+        except Exception:
+            member.in_step = False  # changes may have been noted and not sent
+            raise
         finally:
             for done in waiting:
                 done.set()
@@ -129,7 +146,7 @@ class Publisher:
         member.card.unlisted = ledger.unlisted
         has_runs = bool(ledger.entries)
         receipt = member.write(changes, ledger.everything, ledger.progress, has_runs=has_runs)
-        self._listed = has_runs
+        self._listed, self._latency = has_runs, time.monotonic() - now
         ledger.progress.clear()
         for body in receipt.mail:
             if request := Reader().read(body, Request):

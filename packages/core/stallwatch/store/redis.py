@@ -13,7 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from stallwatch.store import base
-from stallwatch.store.base import Batch, Delta, Group, Lease, Receipt, StoreError
+from stallwatch.store.base import Batch, Delta, Group, Lease, Progress, Receipt, StoreError
 
 PREFIX = f"stallwatch:{base.FORMAT}:"
 PATIENCE = 3.0
@@ -82,9 +82,10 @@ class RedisStore:
     def groups(self, ids: Collection[str]) -> dict[str, Group]:
         return {
             id: Group(
-                float(age) if age else None, [(_text(p), _text(key), body) for p, key, body in rows]
+                Progress(*map(float, progress)) if progress else None,
+                [(_text(p), _text(key), body) for p, key, body in rows],
             )
-            for id, (age, rows) in zip(ids, self._run("groups", list(ids)), strict=True)
+            for id, (progress, rows) in zip(ids, self._run("groups", list(ids)), strict=True)
         }
 
     def post(self, box: str, body: bytes) -> None:

@@ -178,7 +178,7 @@ function operations.groups(ids)
                 call('SREM', 'group:' .. id, member)
             end
         end
-        found[index] = {at and decimal(now - at) or false, records}
+        found[index] = {at and {decimal(at), decimal(now - at)} or {}, records}
     end
     return found
 end

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from stallwatch.store import base
-from stallwatch.store.base import Batch, Delta, Group, Lease, Receipt, StoreError
+from stallwatch.store.base import Batch, Delta, Group, Lease, Progress, Receipt, StoreError
 
 BUSY_FOR = 0.05  # at one try, which is also the longest that a fork has to wait
 PATIENCE = 2.0
@@ -111,7 +111,7 @@ class SqliteStore:
         stamps = self._run(
             f"SELECT grp, at FROM sw1_progress WHERE grp {_IN} AND typeof(at) = 'real'", wanted
         )
-        ages = {_text(group): time.time() - at for group, at in stamps}
+        ages = {_text(group): Progress(at, time.time() - at) for group, at in stamps}
         groups = {id: Group(ages.get(id), []) for id in ids}
         for group, process, key, body in rows:
             groups[_text(group)].records.append((_text(process), _text(key), _bytes(body)))
@@ -174,7 +174,9 @@ class SqliteStore:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     self.close()
-                    raise StoreError(f"the store {self.name} can't be used: {error}") from None
+                    spoilt = code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+                    cause = f"{error}; delete it to start afresh" if spoilt else error
+                    raise StoreError(f"the store {self.name} can't be used: {cause}") from None
             time.sleep(0.01)
 
     def _connection(self) -> sqlite3.Connection:

@@ -1,0 +1,22 @@
+"""`stallwatch cancel`."""
+
+from __future__ import annotations
+
+import click
+
+from stallwatch.cli.stores import answers, store_option, timeout_option
+from stallwatch.incident import plain
+
+
+@click.command("cancel")
+@click.argument("run")
+@store_option
+@timeout_option
+def command(run: str, store: str, timeout: float) -> None:
+    """Stop a run, in every process that has it open. Its caller gets a StallError.
+
+    RUN is an id from an alert or from `stallwatch top`, or a name that only one open run has.
+    The processes and their other runs go on.
+    """
+    for process, _ in answers(store, "cancel", run, timeout):
+        click.echo(f'Cancelled "{plain(run)}" in {process.card.title}.')

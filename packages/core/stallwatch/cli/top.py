@@ -1,0 +1,65 @@
+"""`stallwatch top`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import time
+
+import click
+from rich.console import Console
+from rich.live import Live
+
+from stallwatch.cli.stores import opened, store_option
+from stallwatch.guard import log
+from stallwatch.monitor.overview import overview
+from stallwatch.monitor.screen import draw
+from stallwatch.store.base import StoreError
+from stallwatch.store.picture import Picture
+
+REFRESH = 1.0
+UNCUT = 10_000  # columns, when the output is no terminal
+
+
+@click.command("top")
+@store_option
+@click.option("--once", is_flag=True, help="Print all runs once. The default in a pipe.")
+@click.option("--json", "as_json", is_flag=True, help="Print them once, as a JSON object.")
+def command(store: str, once: bool, as_json: bool) -> None:
+    """Show all open runs, the quietest first, with their steps, waits and incidents.
+
+    Ctrl-C leaves.
+    """
+    with opened(store) as shared:
+        picture = Picture(shared)
+        picture.refresh()
+        console = Console()
+        if as_json:
+            click.echo(json.dumps(overview(picture)))
+        elif not console.is_terminal:
+            with (console := Console(width=UNCUT)).capture() as page:
+                console.print(draw(overview(picture), console.width))
+            click.echo("\n".join(line.rstrip() for line in page.get().splitlines()))
+        elif once or console.is_dumb_terminal:
+            console.print(draw(overview(picture), console.width))
+        else:
+            log.setLevel(logging.ERROR)  # the screen says what a warning would
+            with contextlib.suppress(KeyboardInterrupt):
+                _follow(picture, console)
+
+
+def _follow(picture: Picture, console: Console) -> None:
+    trouble = ""
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            width, height = console.size
+            live.update(draw(overview(picture, height), width, height, trouble), refresh=True)
+            time.sleep(REFRESH)
+            try:
+                picture.refresh()
+                trouble = ""
+            except StoreError as error:
+                trouble = str(error)
+            picture.forget_missing()
+            picture.changed.clear()
