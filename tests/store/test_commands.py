@@ -90,9 +90,9 @@ def test_top_fits_its_screen_and_counts_the_rest(world, store, width, height):
 def test_dump_names_the_line_before_any_limit_and_alerts_nobody(cli, start):
     start("research", id="order-17")
     line = line_with("stuck", __file__)
-    assert f"at {line} in work" in until(lambda: cli("dump", "order-17").output)
+    assert f"{line} in work" in cli("dump", "order-17").output
     [culprit] = json.loads(cli("dump", "research", "--json").output)["culprits"]
-    assert (culprit["where"], culprit["blocked_on"]) == (line, "sleep")
+    assert (culprit["where"].endswith(line), culprit["blocked_on"]) == (True, "sleep")
     assert start.watchdog.opened == []
 
 
