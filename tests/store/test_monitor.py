@@ -68,6 +68,17 @@ def test_a_timed_wait_makes_no_cycle(world):
     assert monitor.having("open") == []
 
 
+def test_a_parent_does_not_wait_for_a_step_that_it_only_set_off(world):
+    class Detached(Step):
+        detached = True
+
+    monitor, writer = world.monitor(), begin(world.worker(), "writer")
+    wait(Detached("notify", writer).open(), "critic")
+    wait(begin(world.worker(), "critic"), "writer")
+    world.advance(4)
+    assert monitor.having("open") == []
+
+
 def test_a_way_out_in_a_third_process_makes_no_cycle(world):
     monitor = world.monitor()
     wait(begin(world.worker(), "writer"), "critic", "editor", any=True)

@@ -45,7 +45,9 @@ def culprits(finding: Finding, scene: Scene, replies: Iterable[Reply]) -> list[C
         source = next(iter(mirror.sources([step]).values()))
         culprit = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3))
         culprit = replace(told.get((source.id, *culprit.path[1:]), culprit), path=culprit.path)
-        if names := waits_of(step, scene.tree(step.run)):
+        names = waits_of(step, scene.tree(step.run))
+        # An adapter may know a wait better. For the rest, the merged picture does.
+        if names and (culprit.blocked_on != "agent" or culprit.detail.startswith("waits on ")):
             culprit = replace(culprit, blocked_on="agent", detail=f"waits on {names}")
         detail = f"{culprit.detail or 'is quiet'}, in {source.card.title}"
         found.append(replace(culprit, detail=detail))

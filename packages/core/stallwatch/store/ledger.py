@@ -86,6 +86,7 @@ class Entry:
                     kind=storable(step.kind),
                     waits=tuple(declared.get(step, ())),
                     parked=own and step.parked,
+                    detached=step.detached,
                     paused=own and excused == inf,
                     excused=excused if abs(excused) < inf else None,
                     budget=budget,

@@ -43,6 +43,11 @@ class Place(NamedTuple):
     id: int
 
 
+class _Detached(Step):
+    __slots__ = ()
+    detached = True
+
+
 class Mirror:
     def __init__(self, watchdog: Watchdog, first: RunRecord) -> None:
         self.run = Run(watchdog, first.name, first.id)
@@ -106,7 +111,8 @@ class Mirror:
         offset: float,
     ) -> Step:
         parent = steps[told.parent]
-        step = known if isinstance(known, Step) else Step(told.name, parent, told.kind)
+        image = _Detached if told.detached else Step
+        step = known if isinstance(known, Step) else image(told.name, parent, told.kind)
         # The offset jitters from one reading to the next, which must not pass for a sign of life.
         if step.notes is None or step.notes.alive != told.alive:
             step.started, step.alive = told.started + offset, told.alive + offset

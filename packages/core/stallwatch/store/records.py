@@ -55,6 +55,7 @@ class StepRecord(Struct, omit_defaults=True, gc=False):
     kind: str = "step"
     waits: tuple[WaitRecord, ...] = ()
     parked: bool = False
+    detached: bool = False
     paused: bool = False  # it, or a step around it, is meant to be quiet
     excused: float | None = None  # the same, until this time
     budget: float | None = None
