@@ -1,0 +1,2 @@
+def wrap_runtime(kind: type) -> None:
+    pass
