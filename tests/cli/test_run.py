@@ -95,9 +95,9 @@ def test_flags_reach_every_watchdog_and_spawned_workers(tmp_path):
 
 
 def test_the_store_can_be_turned_off(tmp_path):
-    source = "import stallwatch; print(stallwatch.default_watchdog().settings.store)"
+    source = "import stallwatch; print(bool(stallwatch.default_watchdog().settings.store))"
     env = {"STALLWATCH_STORE": "local"}
-    assert run_program(tmp_path, source, before=(*RUN, "--no-store"), env=env).stdout == "None\n"
+    assert run_program(tmp_path, source, before=(*RUN, "--no-store"), env=env).stdout == "False\n"
 
 
 def test_a_store_that_cannot_be_opened_does_not_stop_the_program(tmp_path):
@@ -149,3 +149,33 @@ def test_an_error_names_its_cause(arguments, cause):
     result = CliRunner().invoke(main, ["run", *arguments])
     assert result.exit_code == 2
     assert cause in result.output
+
+
+@pytest.mark.parametrize(("value", "in_force"), [("90s", 90), ("soon", 300)])
+def test_variables_that_the_program_loads_count(tmp_path, value, in_force):
+    source = f"""
+        import os, stallwatch
+        os.environ["STALLWATCH_STALL_AFTER"] = "{value}"
+        print(stallwatch.default_watchdog().settings.stall_after)
+    """
+    done = run_program(tmp_path, source, before=RUN)
+    assert float(done.stdout) == in_force
+    assert ("STALLWATCH_STALL_AFTER" in done.stderr) == (value == "soon")
+
+
+def test_install_attaches_before_or_after_the_import_and_only_once(tmp_path):
+    source = """
+        import sys, stallwatch
+        class Count:
+            @stallwatch.hookimpl
+            def stallwatch_start(self, watchdog):
+                print("started")
+        watchdog = stallwatch.install(stallwatch.Watchdog(plugins=[Count()]))
+        print("langgraph" in sys.modules)
+        from langgraph.graph import START, StateGraph
+        assert stallwatch.install() is watchdog
+        def node(state):
+            print([[step.name for step in run.steps] for run in watchdog.runs])
+        StateGraph(dict).add_node(node).add_edge(START, "node").compile(name="g").invoke({})
+    """
+    assert run_program(tmp_path, source).stdout == "False\nstarted\n[['g', 'node']]\n"

@@ -13,22 +13,29 @@ ADAPTERS = "stallwatch.adapters"
 
 
 def install(watchdog: Watchdog | None = None) -> Watchdog:
+    """Watch every graph, crew, flow, runtime and team from now on, and return the watchdog.
+
+    A given watchdog becomes the process's default.
+    """
+    if watchdog is not None and not isinstance(watchdog, Watchdog):
+        raise TypeError(f"expected a stallwatch.Watchdog, got {type(watchdog).__name__}")
+    set_default_watchdog(watchdog := watchdog or default_watchdog())
+    attach_adapters()
+    return watchdog
+
+
+def attach_adapters() -> None:
     """Attach each adapter as soon as the program has imported its framework.
 
-    A given watchdog becomes the process's default. An entry point in the group
-    `stallwatch.adapters` is named for the module to wait for, and points to a function that
-    takes no arguments and may be called more than once.
+    An entry point in the group `stallwatch.adapters` is named for the module to wait for, and
+    points to a function that takes no arguments and may be called more than once.
     """
     from importlib.metadata import entry_points
 
     import wrapt
 
-    if watchdog is not None:
-        set_default_watchdog(watchdog)
-    watchdog = default_watchdog()
     for entry in entry_points(group=ADAPTERS):
         wrapt.register_post_import_hook(partial(_attach, entry.load), entry.name)
-    return watchdog
 
 
 def _attach(load: Callable[[], Callable[[], None]], framework: ModuleType) -> None:

@@ -1,7 +1,40 @@
+"""The outside channels that the settings ask for. One that isn't asked for isn't imported."""
+
 from __future__ import annotations
 
-from stallwatch.settings import Settings
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from stallwatch.errors import SettingError
+
+if TYPE_CHECKING:
+    from stallwatch.alerts.push import Channel
+    from stallwatch.settings import Settings
 
 
 def plugins(settings: Settings) -> list[object]:
-    return []
+    found: list[object] = []
+    if channels := push_channels(settings):
+        from stallwatch.alerts.pusher import Pusher
+
+        found += map(Pusher, channels)
+    if settings.ping_url:
+        from stallwatch.alerts.ping import Ping
+
+        found.append(Ping(settings.ping_url))
+    return found
+
+
+def push_channels(settings: Settings) -> list[Channel]:
+    channels: list[Channel] = []
+    if settings.notifly_url or settings.notifly_token:
+        from stallwatch.alerts.notifly import Notifly
+
+        channels.append(Notifly(settings.notifly_url, settings.notifly_token))
+    if any(settings.notify):
+        if find_spec("apprise") is None:
+            raise SettingError('notify: needs the extra "notify": pip install "stallwatch[notify]"')
+        from stallwatch.alerts.notify import services
+
+        channels += services(settings.notify)
+    return channels

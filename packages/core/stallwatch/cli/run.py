@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -17,9 +17,9 @@ from stallwatch.cli.launch import launch
 from stallwatch.cli.options import settings_options
 from stallwatch.errors import SettingError
 from stallwatch.guard import guarded, warn_once
-from stallwatch.install import install
-from stallwatch.settings import variable
-from stallwatch.watchdog import Watchdog
+from stallwatch.install import attach_adapters
+from stallwatch.settings import PARSERS, Settings, variable
+from stallwatch.watchdog import Watchdog, make_default_with
 
 
 @click.command(
@@ -53,27 +53,49 @@ def command(
         if "store" in settings:
             raise click.UsageError("--store and --no-store exclude each other")
         os.environ.pop(variable("store"), None)
-    _watch(settings, local_store=not no_store)
+    Settings.load(**settings)  # so that an error names the flag rather than its variable
     # As variables they also reach a watchdog that the program makes, and its child processes.
     for name, value in settings.items():
         os.environ[variable(name)] = value if isinstance(value, str) else json.dumps(value)
+    _watch(local_store=not no_store)
     raise HandOver(partial(launch, program, arguments, module=module))
 
 
-def _watch(settings: dict[str, Any], local_store: bool) -> None:
+def _watch(local_store: bool) -> None:
     import wrapt
 
-    install(_watchdog(settings, local_store))
+    at_start, variables = _watchdog(local_store), _variables()
+
+    def at_first_use() -> Watchdog:
+        """The program may have set variables meanwhile, as `load_dotenv` does."""
+        if _variables() != variables:
+            try:
+                updated = _watchdog(local_store)
+            except SettingError as error:
+                warn_once(f"{error}; going on with the settings that the program started with")
+            else:
+                at_start.close()
+                return updated
+        return at_start
+
+    make_default_with(cache(at_first_use))
+    attach_adapters()
     wrapt.register_post_import_hook(partial(_follow_spawns, local_store), "multiprocessing.spawn")
 
 
-def _watchdog(settings: dict[str, Any], local_store: bool) -> Watchdog:
-    if not local_store or "store" in settings or os.environ.get(variable("store"), "").strip():
-        return Watchdog(**settings)
+def _variables() -> dict[str, str]:
+    return {name: os.environ.get(variable(name), "").strip() for name in PARSERS}
+
+
+def _watchdog(local_store: bool) -> Watchdog:
+    if not local_store:
+        return Watchdog(store="")
+    if _variables()["store"]:
+        return Watchdog()
     try:
-        return Watchdog(**settings, store="local")
+        return Watchdog(store="local")
     except SettingError as error:
-        watchdog = Watchdog(**settings)
+        watchdog = Watchdog()
         warn_once(f"{error}; going on without a store")
         return watchdog
 
@@ -98,4 +120,4 @@ class _WatchWhenUnpickled:
 
 def _watch_worker(local_store: bool) -> None:
     with guarded("watching a worker process"):
-        _watch({}, local_store)
+        _watch(local_store)

@@ -1,0 +1,53 @@
+"""An HTTP address that the user configured, and whose path or query may be a secret."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import httpx
+
+from stallwatch.alerts.push import Undelivered
+from stallwatch.alerts.secrecy import unlogged
+from stallwatch.errors import SettingError
+from stallwatch.settings import variable
+
+TIMEOUT = 5.0  # each of connecting, writing and reading
+
+
+class Endpoint:
+    def __init__(self, setting: str, url: str) -> None:
+        label = f"{setting} ({variable(setting)})"
+        try:
+            self.url = httpx.URL(url)
+            usable = self.url.scheme in ("http", "https") and self.url.host and " " not in url
+        except (httpx.InvalidURL, ValueError):
+            usable = False
+        if not usable:
+            raise SettingError(f"{label}: expected a URL that starts with https:// or http://")
+        self.origin = f"{self.url.scheme}://{self.url.netloc.decode()}"
+        try:
+            # Now, so that the first alert waits for no import and no certificates.
+            self._tls = httpx.create_ssl_context()
+            self._client().close()
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            why = f"the proxy or certificate variables can't be used ({type(error).__name__})"
+            raise SettingError(f"{label}: {why}") from None
+
+    def _client(self) -> httpx.Client:
+        """One for each request: they are rare, and a forked process must share no connection."""
+        return httpx.Client(verify=self._tls, timeout=TIMEOUT, headers={"User-Agent": "stallwatch"})
+
+    def request(self, method: str, **options: Any) -> None:
+        try:
+            with unlogged(), self._client() as client:  # noqa: SIM117
+                with client.stream(method, self.url, **options) as response:
+                    pass  # the body is of no use, and could be endless
+        except httpx.TimeoutException:
+            raise Undelivered(f"no answer within {TIMEOUT:g}s") from None
+        except httpx.ConnectError as error:
+            raise Undelivered(f"can't connect: {error}") from None
+        except httpx.HTTPError as error:  # its text may quote the request
+            raise Undelivered(f"the exchange failed ({type(error).__name__})") from None
+        if not response.is_success:
+            pause = response.headers.get("Retry-After", "")
+            raise Undelivered.by_status(response.status_code, float(pause.isdecimal() and pause))

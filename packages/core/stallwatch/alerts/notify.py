@@ -1,0 +1,118 @@
+"""`notify`: a push through any service that Apprise has a URL for."""
+
+# mypy: disable-error-code="no-untyped-call"
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from logging import LogRecord
+from typing import Any
+
+import apprise
+from apprise.conversion import convert_between
+from apprise.utils.parse import parse_qsd, parse_urls
+
+from stallwatch.alerts.push import Push, Undelivered, shortened
+from stallwatch.alerts.secrecy import masked, unlogged
+from stallwatch.errors import SettingError
+from stallwatch.incident import QUIET, TOP, URGENT
+
+TEXT, MARKDOWN = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
+MAX_BODY = 4000
+
+# For a recovery, a warning, a stall and a deadlock. Other services go by Apprise's message type.
+_PRIORITIES: dict[str, tuple[object, ...]] = {
+    "NotifyNtfy": ("low", "default", "high", "max"),
+    "NotifyGotify": (QUIET, 5, URGENT, TOP),
+    "NotifyPushover": (-1, 0, 1, 1),  # its 2 rings until it is acknowledged
+    "NotifyProwl": (-1, 0, 1, 2),
+    "NotifyJoin": (-1, 0, 1, 2),
+    "NotifyOpsgenie": (5, 3, 2, 1),
+    "NotifyJira": (5, 3, 2, 1),
+}
+# The field by which a pager ties a recovery to its alert.
+_TOPIC_FIELDS = {"NotifyPagerDuty": "dedup", "NotifyOpsgenie": "alias", "NotifyJira": "alias"}
+# These draw Markdown even in what Apprise sends them as text.
+_ALWAYS_MARKDOWN = ("NotifyDiscord", "NotifyMattermost", "NotifyRocketChat", "NotifyZulip")
+_MENTION = re.compile(r"@|<(?=[!#]|at\b|users/)")
+
+
+def services(urls: Iterable[str]) -> list[Service]:
+    """One text may hold several URLs, parted by commas or spaces."""
+    each = [one for url in urls if url for one in parse_urls(url) or [url]]
+    return [Service(url, number) for number, url in enumerate(each, 1)]
+
+
+class Service:
+    def __init__(self, url: str, number: int) -> None:
+        asset = apprise.AppriseAsset(
+            # Either would need a thread pool, which is shut once main has ended.
+            async_mode=False,
+            service_timeout=0,  # the socket timeouts stay
+            # An icon would have the recipient's device call a host that nobody configured.
+            image_url_mask="",
+            image_url_logo="",
+            app_id="stallwatch",
+            app_desc="stallwatch",
+        )
+        with unlogged():
+            service: Any = apprise.Apprise.instantiate(url, asset=asset)
+        if service is None:
+            raise SettingError(
+                f"notify (STALLWATCH_NOTIFY): URL {number} ({masked(url)}) is not one that Apprise "
+                "can use; check its scheme, and that no part is missing"
+            )
+        self._service, self._kind = service, type(service).__name__
+        self._apprise = apprise.Apprise(service, asset=asset)
+        self._chosen = set(parse_qsd(url.partition("?")[2])["qsd"])  # what the URL says stands
+        self.name = f"{service.service_name} (notify URL {number})"
+        if self._kind == "NotifyPagerDuty":
+            self._set("action", "map")  # or a recovery would page someone
+
+    def _set(self, field: str, value: object) -> None:
+        if field not in self._chosen:
+            setattr(self._service, field, value)
+
+    def send(self, push: Push) -> None:
+        level = (push.priority > QUIET) + (push.priority >= URGENT) + (push.priority >= TOP)
+        if self._kind in _PRIORITIES:
+            self._set("priority", _PRIORITIES[self._kind][level])
+        if self._kind in _TOPIC_FIELDS:
+            self._set(_TOPIC_FIELDS[self._kind], f"stallwatch-{push.topic}")
+        kind = "success" if push.recovery else ("info", "warning", "failure", "failure")[level]
+        title, body = self._written(push)
+        with unlogged() as records:
+            sent = self._apprise.notify(body, title, apprise.NotifyType(kind), TEXT)
+        if not sent:
+            raise _failure(records)
+
+    def _written(self, push: Push) -> tuple[str, str]:
+        """The title and the body. Apprise escapes only a body, and only for a format it knows."""
+        service = self._service
+        target = service.resolve_format(TEXT)
+        escaped = MARKDOWN if target == TEXT and self._kind in _ALWAYS_MARKDOWN else TEXT
+
+        def inert(text: str) -> str:
+            return str(convert_between(TEXT, escaped, _MENTION.sub("\\g<0>\u200b", text)))
+
+        def size(text: str) -> int:
+            return len(convert_between(TEXT, target, inert(text)).encode())
+
+        if service.title_maxlen <= 0 or escaped == MARKDOWN:
+            title = ""
+        else:
+            title = "stallwatch" if target == MARKDOWN else inert(push.title)
+            title = shortened(title, service.title_maxlen)
+        limit = min(service.body_maxlen, MAX_BODY) - len(title) * service.overflow_amalgamate_title
+        return title, inert(push.text(limit, size, titled=title != inert(push.title)))
+
+
+def _failure(records: list[LogRecord]) -> Undelivered:
+    """Apprise says why only in its log, from which no more than a status is safe to repeat."""
+    said = " ".join(record.getMessage() for record in records if record.levelname == "WARNING")
+    if status := re.search(r"error=(\d{3})\b", said):
+        return Undelivered.by_status(int(status[1]))
+    if "connection error" in said.lower():
+        return Undelivered("can't connect, or no answer in time")
+    return Undelivered("the service did not take it")

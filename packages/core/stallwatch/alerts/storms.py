@@ -1,0 +1,197 @@
+"""Folds the incidents of one cause into a few pushes. No I/O here, and the time is given.
+
+A storm is told of at once, updated when its count has changed and settled, and called off once.
+It outlives its last incident for a moment, because under a recovery policy the incidents of one
+outage don't overlap.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable
+from math import inf
+
+from stallwatch.alerts import text
+from stallwatch.alerts.causes import cause_of
+from stallwatch.alerts.push import Push
+from stallwatch.durations import spoken
+from stallwatch.incident import QUIET, Incident
+
+HOLD = 0.05  # the first push waits this long for company
+CALM = 5.0  # an update waits for the count to stand still this long
+UPDATE_GAP, MAX_UPDATE_GAP = 60.0, 900.0  # between updates; it doubles with each
+UPDATE_PRIORITY = 5
+LINGER = 2.0  # before the recovery message of a storm of several incidents
+FLAPS, FLAP_WINDOW = 3, 60.0  # the third storm of a cause within this time lingers as long
+STALE = 600.0  # an incident this long after the last of its cause is news again
+MAX_NEW_STORMS = 30  # a minute; further causes share one storm
+MAX_STORMS = 1000  # past this the oldest is forgotten
+MAX_MEMBERS = 100_000  # past this a new storm begins
+MAX_NAMES = 5
+
+_MIXED = "mixed"
+
+
+class Storm:
+    def __init__(self, key: Hashable, first: Incident, now: float, flapping: bool) -> None:
+        self.key, self.first, self.last, self.flapping = key, first, first, flapping
+        self.topic = first.id
+        self.began = self.joined = self.changed = self.untold_since = now
+        self.open: set[str] = set()
+        self.runs: dict[str, str] = {}  # id -> name
+        self.outcomes: Counter[str] = Counter()
+        self.count = 0
+        self.told: tuple[int, int] | None = None  # the count and how many were open
+        self.next_update, self.gap = -inf, UPDATE_GAP
+
+    def note(self, incident: Incident, now: float) -> None:
+        if self.told == self._tally:
+            self.untold_since = now
+        self.last, self.changed = incident, now
+        if incident.id in self.open:
+            self.open.remove(incident.id)
+        else:
+            self.count, self.joined = self.count + 1, now
+            self.runs[incident.run_id or incident.id] = incident.run
+            if incident.status != "resolved":
+                self.open.add(incident.id)
+        if incident.status == "resolved" and incident.outcome:
+            self.outcomes[incident.outcome] += 1
+
+    @property
+    def _tally(self) -> tuple[int, int]:
+        return self.count, len(self.open)
+
+    @property
+    def _has_recovery(self) -> bool:
+        """An escalation's end is told by the storm in which its incident opened."""
+        return self.last.is_news and self.first.status != "escalated"
+
+    def due(self) -> float:
+        if self.told is None:
+            return self.began + HOLD
+        if not self.open:
+            linger = FLAP_WINDOW if self.flapping else LINGER if self.count > 1 else HOLD
+            return min(self.changed + linger, self._update_due() if self.flapping else inf)
+        return self._update_due()
+
+    def _update_due(self) -> float:
+        grown = self.told is None or self.told[0] != self.count
+        if not grown and (self.told == self._tally or not self.open or not self._has_recovery):
+            return inf
+        settled = min(self.changed + CALM, self.untold_since + UPDATE_GAP)
+        return max(settled if self.open else self.untold_since + UPDATE_GAP, self.next_update)
+
+    def is_over(self, now: float) -> bool:
+        calm = not self.flapping or now >= self.changed + FLAP_WINDOW
+        return self.told is not None and not self.open and calm
+
+    def alert(self, now: float) -> Push:
+        """The first push, or an update."""
+        title, lines, priority = text.title(self.first), text.body(self.first), self.first.priority
+        if self.count > 1:
+            title = f"{self._many()}: {title}"
+            lines = [self._who(), *lines]
+        if self.told is not None:
+            title, priority = f"Update, {title}", min(priority, UPDATE_PRIORITY)
+            if self._has_recovery:
+                lines.insert(0, f"{len(self.open)} open, {self.count - len(self.open)} resolved.")
+            self.next_update, self.gap = now + self.gap, min(self.gap * 2, MAX_UPDATE_GAP)
+        self.told = self._tally
+        return Push(title, lines, priority, self.topic)
+
+    def last_word(self, now: float) -> Push | None:
+        if not self._has_recovery:
+            return self.alert(now) if self.told and self.told[0] != self.count else None
+        title, lines = text.title(self.last), text.body(self.last)
+        if self.count > 1:
+            what = "incident" if self.key == _MIXED else self.first.kind.replace("_", " ")
+            lasted = spoken(self.changed - self.began)
+            title = f"Resolved after {lasted}: the {what} in {self._many()}"
+            outcomes = self.outcomes.most_common(MAX_NAMES)
+            lines = [self._who(), *(f"{count} × {outcome}" for outcome, count in outcomes)]
+        return Push(title, lines, QUIET, self.topic, recovery=True)
+
+    def _many(self) -> str:
+        one_each = self.first.run_id is not None and len(self.runs) == self.count
+        return f"{self.count} {'runs' if one_each else 'cases'}"
+
+    def _who(self) -> str:
+        counts = Counter(self.runs.values())
+        names = [f'"{name}"' + f" ×{n}" * (n > 1) for name, n in counts.most_common(MAX_NAMES)]
+        more = f" and {len(counts) - MAX_NAMES} more" * (len(counts) > MAX_NAMES)
+        head = "Too many causes to push each (see the log)" if self.key == _MIXED else "One cause"
+        return f"{head}, in {', '.join(names)}{more}."
+
+
+class Storms:
+    def __init__(self) -> None:
+        self._all: dict[Storm, None] = {}
+        self._by_key: dict[Hashable, Storm] = {}
+        self._by_incident: dict[tuple[str, str], Storm] = {}
+        self._recent: deque[Storm] = deque(maxlen=MAX_NEW_STORMS)
+        self.dropped = 0  # incidents that were forgotten before anyone was told
+
+    def add(self, incident: Incident, now: float) -> None:
+        if incident.status == "resolved":
+            for status in ("escalated", "open"):
+                if storm := self._by_incident.pop((incident.id, status), None):
+                    storm.note(incident, now)
+            if storm is None and incident.is_news:  # another process told of its opening
+                storm = self._storm_for(incident, now)
+                storm.note(incident, now)
+                storm.told = storm.told or (0, 0)
+        elif (incident.id, incident.status) not in self._by_incident:
+            storm = self._storm_for(incident, now)
+            if not storm.count and (opened := self._by_incident.get((incident.id, "open"))):
+                storm.topic = opened.topic
+            self._by_incident[incident.id, incident.status] = storm
+            storm.note(incident, now)
+
+    def _storm_for(self, incident: Incident, now: float) -> Storm:
+        key: Hashable = (incident.status, cause_of(incident))
+        if storm := self._current(key, now):
+            return storm
+        recent = [storm for storm in self._recent if now < storm.began + FLAP_WINDOW]
+        if len(recent) == MAX_NEW_STORMS and incident.status != "resolved":
+            key = _MIXED
+            if storm := self._current(key, now):
+                return storm
+        flapping = sum(storm.key == key for storm in recent) + 1 >= FLAPS
+        storm = self._by_key[key] = Storm(key, incident, now, flapping)
+        self._all[storm] = None
+        self._recent.append(storm)
+        if len(self._all) > MAX_STORMS:
+            oldest = next(iter(self._all))
+            self.dropped += oldest.count if oldest.told is None else 0
+            self._forget(oldest)
+        return storm
+
+    def _current(self, key: Hashable, now: float) -> Storm | None:
+        storm = self._by_key.get(key)
+        fresh = FLAP_WINDOW if key == _MIXED else STALE
+        return storm if storm and now < storm.joined + fresh and storm.count < MAX_MEMBERS else None
+
+    def due(self) -> float:
+        return min((storm.due() for storm in self._all), default=inf)
+
+    def take(self, now: float, *, flush: bool = False) -> Push | None:
+        """The next push that is due. With `flush`, also one that would be held back."""
+        while self._all:
+            storm = min(self._all, key=Storm.due)
+            if storm.due() > now and not (flush and storm.due() < inf):
+                break
+            if not storm.is_over(inf if flush else now):
+                return storm.alert(now)
+            self._forget(storm)
+            if push := storm.last_word(now):
+                return push
+        return None
+
+    def _forget(self, storm: Storm) -> None:
+        del self._all[storm]
+        if self._by_key.get(storm.key) is storm:
+            del self._by_key[storm.key]
+        for key in [(id, status) for id in storm.open for status in ("open", "escalated")]:
+            if self._by_incident.get(key) is storm:
+                del self._by_incident[key]

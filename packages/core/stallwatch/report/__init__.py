@@ -1,0 +1,1 @@
+"""Turns an incident log into something to read: text, or one HTML page."""

@@ -1,0 +1,123 @@
+"""Apprise's real plugins, with the services' addresses pointed at a loopback server."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import requests
+
+from stallwatch import Culprit, SettingError, Watchdog
+from support import PATIENCE
+from support.alert_server import stall
+
+SLACK = "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7F"
+DISCORD = f"discord://{'1' * 24}/{'t' * 64}"
+TELEGRAM = "tgram://123456789:abcdefg_hijklmnop/100"
+PAGERDUTY = "pagerduty://routing@apikey"
+TEAMS = "workflows://teams.example.com:443/workflow/signature"
+SMS = f"twilio://AC{'a' * 32}:{'b' * 32}@15550100000/15550100001"
+
+
+@pytest.fixture(autouse=True)
+def every_service_is_on_loopback(server, monkeypatch):
+    real = requests.Session.request
+    monkeypatch.setattr(
+        requests.Session,
+        "request",
+        lambda self, method, url, **options: real(
+            self, method, url if url.startswith(server.url) else server.url, **options
+        ),
+    )
+
+
+@pytest.fixture
+def send(watch):
+    def send(url, *incidents):
+        watchdog = watch(notify=url)
+        for incident in incidents:
+            watchdog.publish(incident)
+            assert watchdog.flush(PATIENCE)
+
+    return send
+
+
+def each_level():
+    first = stall()
+    return first, replace(first, status="resolved"), stall(kind="deadlock"), stall(kind="dead_end")
+
+
+def test_priorities_are_mapped(send, server):
+    send(f"ntfy://{server.address}/topic", *each_level())
+    assert [r.headers["X-Priority"] for r in server.requests] == ["high", "low", "max", None]
+    server.requests.clear()
+    send(f"gotify://{server.address}/token", *each_level())
+    assert [push["priority"] for push in server.pushes] == [9, 2, 10, 5]
+    server.requests.clear()
+    send(f"json://{server.address}", *each_level())
+    assert [push["type"] for push in server.pushes] == ["failure", "success", "failure", "warning"]
+
+
+def test_a_priority_in_the_url_stands(send, server):
+    send(f"ntfy://{server.address}/topic?Priority=min", stall())
+    assert server.requests[0].headers["X-Priority"] == "min"
+
+
+def test_a_recovery_resolves_the_page(send, server):
+    send(PAGERDUTY, *each_level()[:2])
+    assert [push["event_action"] for push in server.pushes] == ["trigger", "resolve"]
+    assert len({push["dedup_key"] for push in server.pushes}) == 1
+
+
+def test_one_variable_may_hold_several_urls(send, server):
+    send(f"json://{server.address}/a, json://{server.address}/b", stall())
+    assert sorted(request.path for request in server.requests) == ["/a", "/b"]
+
+
+@pytest.mark.parametrize(
+    ("url", "markup"),
+    [(SLACK, "<b>"), (TELEGRAM, "<b>x"), (DISCORD, "**bold**"), (TEAMS, "[link](")],
+)
+def test_names_stay_text(send, server, url, markup):
+    name = "@everyone <!channel> <@U1> <at>Ann</at> <b>x</b> **bold** [link](http://x)"
+    send(url, stall(name, step=name))
+    sent = json.dumps(server.pushes[0], ensure_ascii=False)
+    assert "everyone" in sent
+    assert not [text for text in ("@everyone", "<!channel", "<@U1", "<at>", markup) if text in sent]
+    assert '"mrkdwn": true' not in sent
+
+
+@pytest.mark.parametrize(("url", "limit"), [(PAGERDUTY, 1500), (DISCORD, 2200), (SMS, 500)])
+def test_a_long_message_is_cut_so_that_the_diagnosis_survives(send, server, url, limit):
+    culprits = [Culprit(["run", "x" * 120], "lock", f"app.py:4{n}", "w" * 500) for n in range(5)]
+    send(url, stall(culprits=culprits, chain=["waiter"] * 400))
+    [request] = server.requests
+    assert len(request.body) < limit
+    assert "Stalled" in request.body
+    assert "40" in request.body.rpartition("app")[2] or "py:40" in request.body
+
+
+@pytest.mark.parametrize(
+    "url", ["slack://secret", "nonsense://secret", "secret", "tgram://secret/1"]
+)
+def test_a_bad_url_fails_at_construction_without_its_secret(url, caplog, server):
+    caplog.set_level(1)
+    with pytest.raises(SettingError, match=r"notify .* URL 2") as caught:
+        Watchdog(notify=[f"json://{server.address}", url])
+    assert "secret" not in f"{caught.value} {caplog.text}"
+
+
+def test_a_refusal_is_explained_without_the_url(send, server, caplog):
+    caplog.set_level(1)
+    server.otherwise = 403
+    send(f"ntfy://{server.address}/secret", stall())
+    send(f"json://{server.address}/secret", stall())
+    assert len(server.requests) == 2
+    assert "did not reach ntfy (notify URL 1): the server answered 403" in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_without_apprise_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apprise", None)
+    with pytest.raises(SettingError, match=r"stallwatch\[notify\]"):
+        Watchdog(notify=[SLACK])
