@@ -130,6 +130,7 @@ def test_tokens_are_progress_and_so_is_a_rate_limiters_pause(dog):
     assert graph.invoke({}, config(dog))["text"] == "abcdefghij"
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_consumer_may_be_slow_or_walk_away(dog):
     chunks = counting().stream({"count": 0}, config(dog))
     next(chunks)

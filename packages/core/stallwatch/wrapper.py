@@ -57,8 +57,8 @@ def watched(
 
     async def astream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         step = begin(args, kwargs)
-        items = aiterate(step, lambda: fn(*args, **kwargs), lambda _: step.progress())
-        async with closing_stream(items):
+        source = aiterate(step, lambda: fn(*args, **kwargs), lambda _: step.progress())
+        async with closing_stream(source) as items:
             async for item in items:
                 yield item
 

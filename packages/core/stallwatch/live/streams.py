@@ -6,9 +6,11 @@ parked: a reader that is slow is no stall. Until its first item is out, it can b
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
+import sys
+from asyncio import CancelledError
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from stallwatch.live.steps import CURRENT, Step
 from stallwatch.recovery.orders import Job
@@ -37,7 +39,7 @@ class _Source:
 
     async def afirst(self) -> tuple[Any, ...]:
         self.items = aiter(self.make())
-        return await self.apull(anext, self.items)
+        return await self.apull(_first_anext, self.items)
 
     async def apull(self, advance: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
         try:
@@ -168,7 +170,7 @@ async def aiterate(
                     each(got[0])
                 try:
                     sent = yield got[0]
-                except Exception as thrown:
+                except (Exception, CancelledError) as thrown:
                     job = (source.apull, (source.items.athrow, thrown), {})
                 else:
                     args = (anext, source.items) if sent is None else (source.items.asend, sent)
@@ -178,8 +180,17 @@ async def aiterate(
                 await _aclose(source.items)
 
 
+def _first_anext(items: Any) -> Any:
+    """Start a generator that ours will close. asyncio would close it too, at the same time."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda _: None)
+    try:
+        return items.__anext__()
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
 async def _aclose(items: Any) -> None:
-    # At the end of its loop, asyncio closes all generators at once, so this one may be closing.
     if hasattr(items, "aclose") and not getattr(items, "ag_running", False):
         await items.aclose()
 
@@ -188,10 +199,25 @@ class closing_stream(Generic[T]):
     """`contextlib.aclosing` for a generator that another one passes on."""
 
     def __init__(self, items: AsyncIterable[T]) -> None:
-        self.items = items
+        self.items = aiter(items)
+        self.started = False
 
-    async def __aenter__(self) -> AsyncIterable[T]:
-        return self.items
+    async def __aenter__(self) -> Self:
+        return self
 
-    async def __aexit__(self, *error: object) -> None:
-        await _aclose(self.items)
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[T]:
+        if self.started:
+            return self.items.__anext__()
+        self.started = True
+        first: Awaitable[T] = _first_anext(self.items)
+        return first
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        items: Any = self.items
+        # asyncio cancels a generator that is left behind as its loop ends, and allows it no wait.
+        if isinstance(error, CancelledError) and getattr(items, "ag_frame", None):
+            await items.athrow(error)
+        await _aclose(items)
