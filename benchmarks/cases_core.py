@@ -25,7 +25,9 @@ def steps():
         fuse = AgentFuse()
         for page in range(TIMES):
             arguments = {"page": page, "query": "tides"}
-            fuse.observe(Action(tool="search", args=arguments, result="three results", success=True))
+            fuse.observe(
+                Action(tool="search", args=arguments, result="three results", success=True)
+            )
 
     return {"trajectory-fuse's observe": observe, "a step": stepping(query="tides")}
 

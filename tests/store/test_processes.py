@@ -154,6 +154,25 @@ FORKS = """
 """
 
 
+FORKS_INSIDE_A_RUN = """
+    import multiprocessing, time, stallwatch
+
+    @stallwatch.watched
+    def job(number):
+        time.sleep(0.6)
+
+    with stallwatch.Watchdog().run("parent") as run, run.step("map"):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(job, range(4), chunksize=1)
+"""
+
+
+def test_a_child_lists_its_parents_run_only_while_it_has_a_step_in_it(fleet, store):
+    parent = fleet.program(FORKS_INSIDE_A_RUN)
+    assert (parent.wait(), parent.output()) == (0, "")
+    assert (len(store.leases()), listed(store)) == (3, {})
+
+
 def test_forked_workers_report_as_themselves_and_a_terminated_pool_leaves_no_run(fleet, store):
     parent = fleet.program(FORKS)
     until(lambda: listed(store) == {"parent": "map", "job0": "work", "job1": "work"})

@@ -109,7 +109,7 @@ def _switch(value: object) -> bool:
         raise ValueError(f"expected true or false, got {value!r}") from None
 
 
-def _log_file(value: Any) -> Path:
+def writable_file(value: Any) -> Path:
     # Absolute, since the program may change directory later.
     path = Path(value).expanduser().absolute()
     if path.is_dir():
@@ -131,7 +131,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "notifly_token": _text,
     "ping_url": _text,
     "ping_when_idle": _switch,
-    "incident_log": _log_file,
+    "incident_log": writable_file,
     "store": _text,
     "run_id": _text,
 }

@@ -105,7 +105,9 @@ def _names(ring: list[Any], step_of: Callable[[Any], Step | None]) -> list[str]:
         elif step := step_of(node):
             members.setdefault(step, called if called and _goes_by(step, called) else None)
     names = [name or step.agent or step.name for step, name in members.items()]
-    apart = [name for index, name in enumerate(names) if name != names[index - 1]]
+    apart = [
+        name for name, after in zip(names, names[1:] + names[:1], strict=True) if name != after
+    ]
     return [plain(name) for name in apart or [step.name for step in members]]
 
 

@@ -93,7 +93,7 @@ class InferredDeadlocks:
         """A framework owes a result, and its adapter can tell that nothing will ever bring it."""
         children = scene.tree(run).children
         for step, is_idle in list(run.idle.items()):
-            if step.case or step.closed or step.parked or step in children:
+            if step.case or step.order or step.closed or step.parked or step in children:
                 continue
             run.look_by(scene.now + max(CONFIRM, _pause(scene, step)))
             if not is_idle():

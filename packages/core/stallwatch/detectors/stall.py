@@ -147,7 +147,8 @@ def _wait_edges(scene: Scene, overdue: list[Step]) -> dict[Node, list[Node]]:
         tree = scene.tree(run_of(node))
         if isinstance(node, Step):
             declared = [each for wait in tree.waits.get(node, ()) for each in tree.awaited(wait)]
-            found: list[Node] = [*declared, *tree.children.get(node, ())]
+            children = (each for each in tree.children.get(node, ()) if not each.detached)
+            found: list[Node] = [*declared, *children]
             if not found and node in starts:
                 found += awaited_steps(node, scene.stacks)
             return [found]

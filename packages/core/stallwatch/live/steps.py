@@ -219,6 +219,9 @@ class Step:
                 run.note_answer(self, now)
             if now + run.settle < run.due:
                 run.look_by(now + run.settle)
+            if not run.steps and not run.closed:  # a forked child's copy, which nothing will close
+                run.due, run.inherited = inf, True
+                run.watchdog.release(run)
         self.input = self.output = self.job = self.context = self.task = self.adopt = None
         self.laps = self.echo = self.io = self.review = self.rejoin = None
 

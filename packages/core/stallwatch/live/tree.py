@@ -35,10 +35,16 @@ class Tree:
             # A stream that its reader has set aside leaves the parent in charge.
             if parent is not None and not step.parked:
                 self.children.setdefault(parent, []).append(step)
-        self.leaves = [step for step in steps if step not in self.children]
         self.waits: dict[Step, list[Wait]] = {}
         for wait in list(run.waits):
             self.waits.setdefault(wait.step, []).append(wait)
+        # A detached child that only waits can't vouch for its parent: it may wait on that parent.
+        self.leaves = [
+            step
+            for step in steps
+            if step not in self.children
+            or all(each.detached and each in self.waits for each in self.children[step])
+        ]
 
     @cached_property
     def by_name(self) -> dict[str, dict[Step, None]]:

@@ -43,10 +43,10 @@ def _sqlite(rest: str) -> Store:
 
 
 def _at(path: Path) -> Store:
-    from stallwatch.settings import _log_file
+    from stallwatch.settings import writable_file
     from stallwatch.store.sqlite import SqliteStore
 
-    return SqliteStore(_log_file(path))
+    return SqliteStore(writable_file(path))
 
 
 def _redis(url: str) -> Store:
