@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -22,7 +22,7 @@ from stallwatch.monitor.losses import Losses
 from stallwatch.settings import variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.member import Member
-from stallwatch.store.mirror import Mirror
+from stallwatch.store.mirror import Mirror, Part
 from stallwatch.store.picture import Picture, Process, RunKey, run_key
 from stallwatch.store.records import Card
 from stallwatch.store.urls import open_store
@@ -98,18 +98,14 @@ class Monitor(Watchdog):
         self.store.close()
 
     def _follow(self) -> None:
+        """Only a run in which the monitor could find something gets a mirror."""
         changed, self.picture.changed = self.picture.changed, set()
         for key in changed:
             mirror = self._mirrors.get(key)
-            # A lost process is left out, or it would stand in the way of the run's next attempt.
-            # Only an incident that is open on its steps keeps it in.
-            kept = mirror.sources(s for s in mirror.run.steps if s.case) if mirror else {}
-            parts = {
-                place: part
-                for place, part in self.picture.runs.get(key, {}).items()
-                if part.source.id in kept or not self._losses.is_given_up(part.source.id)
-            }
-            if mirror is None and parts:
+            parts = self._parts(key, mirror)
+            moved = (record.moved + source.offset for source, record in parts.values())
+            self._last_progress = max(self._last_progress, max(moved, default=self._now))
+            if mirror is None and self._needs_a_look(parts.values()):
                 mirror = self._mirrors[key] = Mirror(self, next(iter(parts.values())).record)
                 self.runs[mirror.run] = None
             if mirror is not None:
@@ -118,9 +114,23 @@ class Monitor(Watchdog):
                 if not parts:
                     del self._mirrors[key], self.runs[mirror.run]
 
+    def _parts(self, key: RunKey, mirror: Mirror | None) -> dict[tuple[str, str], Part]:
+        """A lost process would stand in the way of the run's next attempt, so it is left out
+        unless an incident is open on its steps."""
+        kept = mirror.sources(step for step in mirror.run.steps if step.case) if mirror else {}
+        return {
+            place: part
+            for place, part in self.picture.runs.get(key, {}).items()
+            if part.source.id in kept or not self._losses.is_given_up(part.source.id)
+        }
+
+    def _needs_a_look(self, parts: Collection[Part]) -> bool:
+        if len(parts) > 1 and any(step.waits for _, record in parts for step in record.steps):
+            return True
+        return any(self._is_stricter(source.card) for source, _ in parts)
+
     def _take_in(self, mirror: Mirror, run: Run) -> None:
         """Leave to each process the stalls that it reports itself, and look at the rest."""
-        self._last_progress = max(self._last_progress, self._now if run.closed else run.moved)
         mine = {key: self._is_stricter(part.source.card) for key, part in mirror.parts.items()}
         for step in run.steps:
             if step is not run and step.case is None:
@@ -132,7 +142,7 @@ class Monitor(Watchdog):
         run.pauses = len(run.steps) == 1 and (theirs or any(root.paused for root in roots))
         if any(record.unlisted for _, record in mirror.parts.values()):
             run.pauses = 1
-        if any(mine.values()) or (run.waits and len(mirror.parts) > 1):
+        if self._needs_a_look(mirror.parts.values()):
             run.due = -inf
 
     def _is_stricter(self, card: Card) -> bool:
@@ -142,5 +152,9 @@ class Monitor(Watchdog):
         return shorter or bool(settings.budgets)
 
     def _describe(self, process: Process) -> Incident:
-        keys = dict.fromkeys(run_key(process, record) for record in process.runs.values())
-        return reports.loss(process, [self._mirrors[key] for key in keys], Scene(self, []))
+        mirrors = []
+        for key in dict.fromkeys(run_key(process, record) for record in process.runs.values()):
+            parts = self.picture.runs[key]
+            mirrors.append(Mirror(self, next(iter(parts.values())).record))
+            mirrors[-1].show(parts)
+        return reports.loss(process, mirrors, Scene(self, []))
