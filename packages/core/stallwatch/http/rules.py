@@ -1,0 +1,61 @@
+"""Which limits hold for a request, and whether it may be sent again."""
+
+from __future__ import annotations
+
+import copy
+import random
+import weakref
+from typing import TYPE_CHECKING
+
+from stallwatch.http.breaker import Breakers
+from stallwatch.http.headers import Target
+from stallwatch.http.limits import HttpLimits
+
+if TYPE_CHECKING:
+    from stallwatch.watchdog import Watchdog
+
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 8.0
+MAX_PAUSE = 120.0  # a longer Retry-After ends the call, as it does in the openai SDK
+
+_jitter = random.SystemRandom()  # leaves a seeded program's own sequence alone
+
+
+class Rules:
+    """The limits of one watchdog or protected client, with the breakers that its calls share."""
+
+    def __init__(self, limits: HttpLimits) -> None:
+        self._limits, self._explicit = limits, False
+        self._for_others = limits.without_defaults()
+        self.breakers = Breakers(limits.breaker_failures or 0, limits.breaker_cooldown)
+
+    def for_one_client(self) -> Rules:
+        """The same breakers, and the defaults for all requests, since the user chose the client."""
+        rules = copy.copy(self)
+        rules._explicit, rules._for_others = True, self._limits
+        return rules
+
+    def limits_for(self, target: Target) -> HttpLimits | None:
+        if target.subscribes and not self._explicit:
+            return None  # a feed of events, such as an MCP server's, is meant to be quiet
+        return self._limits if target.model else self._for_others
+
+    def may_resend(self, target: Target) -> bool:
+        harmless = target.generates or target.reads or (self._explicit and target.model_path)
+        return harmless and target.replayable
+
+
+_by_watchdog: weakref.WeakKeyDictionary[Watchdog, Rules] = weakref.WeakKeyDictionary()
+
+
+def rules_of(watchdog: Watchdog) -> Rules | None:
+    if (limits := watchdog.settings.http) is None:
+        return None
+    return _by_watchdog.get(watchdog) or _by_watchdog.setdefault(watchdog, Rules(limits))
+
+
+def backoff(failures: int, asked: float) -> float:
+    """The pause before the next attempt. It is never shorter than the server asked for."""
+    if asked:
+        return asked + _jitter.uniform(0, min(asked / 10, 1))
+    ceiling = min(FIRST_BACKOFF * 2 ** min(failures - 1, 16), MAX_BACKOFF)
+    return _jitter.uniform(ceiling / 2, ceiling)

@@ -1,0 +1,54 @@
+import ssl
+
+import pytest
+import trustme
+
+from support.http_clients import FLAVOURS, Sdk
+from support.http_server import Server
+
+
+@pytest.fixture
+def server():
+    with Server() as made:
+        yield made
+
+
+@pytest.fixture
+def tls_server():
+    authority = trustme.CA()
+    theirs, ours = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("127.0.0.1").configure_cert(theirs)
+    authority.configure_trust(ours)
+    with Server(theirs) as made:
+        made.trust = ours
+        yield made
+
+
+@pytest.fixture(params=FLAVOURS)
+def connect(request):
+    """`connect(server)` makes a client of each SDK in turn, sync and async."""
+    made = []
+
+    def make(server, **options):
+        made.append(Sdk(request.param, server.url, getattr(server, "trust", None), **options))
+        return made[-1]
+
+    yield make
+    for sdk in made:
+        sdk.close()
+
+
+@pytest.fixture(params=["httpx", "httpx2"])
+def library(request):
+    return pytest.importorskip(request.param)
+
+
+@pytest.fixture
+def client(library):
+    with library.Client(verify=False, timeout=None) as made:
+        yield made
+
+
+@pytest.fixture
+def quick_backoff(monkeypatch):
+    monkeypatch.setattr("stallwatch.http.rules.FIRST_BACKOFF", 0.01)

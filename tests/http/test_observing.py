@@ -1,0 +1,204 @@
+import socket
+import sys
+import threading
+import time
+
+import pytest
+
+from stallwatch import StallError
+from stallwatch.http.exchange import BURST
+from support import http_server as does
+from support import run_program, until
+from support.http_clients import SECRET, Sdk, in_step, in_thread
+
+# What the server does, whether the call streams, and what the incident says.
+HANGS = {
+    "silence": (does.silence, False, "connected, waiting for a reply"),
+    "half a body": (does.half_body, False, "stopped mid-body"),
+    "dripped spaces": (does.dripped_spaces, False, "keep-alives only"),
+    "comments": (does.keep_alives("Well"), True, "keep-alives only"),
+    "compressed comments": (does.keep_alives("Well", gzip=True), True, "keep-alives only"),
+}
+
+
+def phase_of(watchdog):
+    """How far the one open request has got."""
+    steps = [step for run in list(watchdog.runs) for step in list(run.steps)]
+    open_ = [e for step in steps if step.io for e in list(step.io.exchanges) if e.busy]
+    return open_[0] if open_ else None
+
+
+def stall(watchdog, settled, seconds=11):
+    """On a simulated clock: once the request is as far as it will get, let it become a stall."""
+    until(lambda: (exchange := phase_of(watchdog)) and settled(exchange))
+    time.sleep(0.2)
+    watchdog.advance(seconds, tick=1)
+    [incident] = watchdog.opened
+    assert SECRET not in incident.to_json()
+    assert incident.culprits[0].blocked_on == "http"
+    return incident
+
+
+def answered(exchange):
+    return exchange.phase in ("reply", "body")
+
+
+@pytest.mark.parametrize("hang", HANGS)
+def test_an_incident_gives_the_host_phase_attempt_and_timeout(simulate, server, connect, hang):
+    reply, stream, phase = HANGS[hang]
+    server.play(reply)
+    watchdog = simulate(stall_after=10)
+    in_thread(in_step, watchdog, connect(server, timeout=None, max_retries=0).ask, stream)
+    detail = stall(watchdog, lambda e: e.phase == ("reply" if hang == "silence" else "body"))
+    detail = detail.culprits[0].detail
+    assert detail.startswith(f"POST {server.host}: ")
+    assert phase in detail
+    assert detail.endswith("attempt 1, and no timeout is set")
+
+
+def test_an_incident_counts_the_sdks_attempts_and_gives_its_timeout(simulate, server, connect):
+    server.play(does.say("fine"), does.refuse(500, retry_after_ms=1), does.silence)
+    watchdog, sdk = simulate(stall_after=10), connect(server, timeout=90)
+    sdk.ask()
+    in_thread(in_step, watchdog, sdk.ask)
+    incident = stall(watchdog, lambda e: e.attempt == 2 and answered(e))
+    assert incident.culprits[0].detail.endswith("attempt 2, and the read timeout is 1m 30s")
+    assert len({request["port"] for request in server.requests[:2]}) == 1
+
+
+def test_a_stuck_handshake_is_named_and_gets_no_patience(simulate, connect):
+    with does.Deaf() as deaf:
+        watchdog = simulate()
+        in_thread(in_step, watchdog, connect(deaf, timeout=None, max_retries=0).ask, kind="model")
+        incident = stall(watchdog, lambda e: e.phase == "tls", seconds=302)
+    assert "TLS handshake" in incident.culprits[0].detail
+
+
+def test_a_leaked_stream_that_exhausts_the_pool_is_named(simulate, server, connect):
+    server.play(does.keep_alives("Well"))
+    watchdog, sdk = simulate(stall_after=10), connect(server, connections=1, timeout=3)
+    sdk.client.max_retries = 0
+    leaked = in_step(watchdog, sdk.open_stream)
+    in_thread(in_step, watchdog, sdk.ask)
+    incident = stall(watchdog, lambda e: e.phase == "pool")
+    assert "a leaked stream, opened in ask and never read" in incident.culprits[0].detail
+    assert "close each stream" in incident.advice
+    assert not leaked.response.is_closed
+
+
+def test_an_sdk_call_in_any_step_gets_a_models_patience(simulate, server, connect):
+    server.play(does.silence)
+    watchdog = simulate()
+    in_thread(in_step, watchdog, connect(server, max_retries=0).ask, kind="tool")
+    until(lambda: (exchange := phase_of(watchdog)) and answered(exchange))
+    watchdog.advance(595, tick=5)
+    assert watchdog.opened == []
+    assert stall(watchdog, answered).kind == "stall"
+
+
+def test_other_requests_get_no_such_patience(simulate, server, client):
+    server.play(does.silence)
+    watchdog = simulate()
+    in_thread(in_step, watchdog, client.get, f"{server.url}/{SECRET}?key={SECRET}")
+    assert stall(watchdog, answered, seconds=302).kind == "stall"
+
+
+@pytest.mark.parametrize("gzip", [False, True])
+def test_real_content_is_progress(simulate, server, connect, gzip):
+    watchdog, sdk = simulate(stall_after=10), connect(server)
+
+    def slowly(http):
+        http.begin(gzip=gzip)
+        http.preamble()
+        for word in "abcdefgh":
+            http.word(word)
+            until(lambda word=word: word in sdk.heard)
+            watchdog.advance(6, tick=1)
+            time.sleep(2 * BURST)
+        http.finish_stream()
+
+    server.play(slowly)
+    assert in_step(watchdog, sdk.ask, True) == "abcdefgh"
+    assert watchdog.opened == []
+
+
+@pytest.mark.parametrize(("path", "stalls"), [("/job", 1), ("/page/{}", 0)])
+def test_polling_for_the_same_answer_is_no_progress(simulate, server, client, path, stalls):
+    server.play(lambda http: http.whole(200, "pending"))
+    watchdog = simulate(stall_after=10)
+    with watchdog.run("job") as run, run.step("fetch"):
+        for number in range(5):
+            client.get(server.url + path.format(number))
+            watchdog.advance(4, tick=1)
+    assert len(watchdog.opened) == stalls
+
+
+def test_observing_changes_no_byte(watch, server, client):
+    server.play(does.say("a", "b", gzip=True))
+    events = []
+
+    def fetch():
+        server.play(does.say("a", "b", gzip=True))
+        own = {"trace": lambda name, info: events.append(name)}
+        with client.stream("POST", server.url, json={"stream": True}, extensions=own) as response:
+            raw = b"".join(response.iter_raw())
+        [sent] = server.requests
+        traced, events[:] = [name for name in events if name.startswith("http11")], []
+        headers = {name: value for name, value in response.headers.items() if name != "date"}
+        return sent["headers"], sent["body"], raw, headers, traced, set(response.request.extensions)
+
+    assert in_step(watch(), fetch) == fetch()
+
+
+@pytest.mark.faults
+def test_a_fault_in_reading_a_chunk_does_not_reach_the_program(watch, server, monkeypatch):
+    monkeypatch.setattr("stallwatch.http.content._is_hollow", lambda line: 1 / 0)
+    assert in_step(watch(), Sdk("openai", server.url).ask, True) == "hello"
+
+
+def test_an_abort_ends_a_stream_with_an_error_and_no_further_request(watch, server, connect):
+    server.play(does.keep_alives("Well", chunked=False, beat=b""))
+    watchdog, sdk = watch(stall_after=1, on_stall="abort"), connect(server)
+
+    async def awaited():
+        with watchdog.run("job") as run:
+            return await run.step("ask").acall(sdk._ask, True, "")
+
+    if sdk.loop:
+        call = in_thread(sdk.loop.run_until_complete, awaited())
+    else:
+        call = in_thread(in_step, watchdog, sdk.ask, True)
+    assert isinstance(call.exception(30), StallError)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux treats a full backlog")
+def test_an_abort_frees_a_thread_that_is_still_connecting(watch, client):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        address = full.getsockname()
+        with socket.create_connection(address):
+            watchdog = watch(stall_after=0.5, on_stall="abort")
+            call = in_thread(in_step, watchdog, client.get, f"http://127.0.0.1:{address[1]}")
+            assert "still connecting" in str(call.exception(30))
+    assert watchdog.having("escalated") == []
+
+
+def test_an_earlier_refusal_is_not_blamed_for_a_later_wait(watch, server, client):
+    server.play(does.refuse(500))
+    watchdog, never = watch(stall_after=0.7), threading.Event()
+    in_thread(in_step, watchdog, lambda: (client.get(server.url), never.wait()))
+    assert watchdog.wait_for().culprits[0].blocked_on == "event"
+    never.set()
+
+
+def test_a_library_is_neither_imported_unasked_nor_missed_when_it_comes_late(tmp_path, server):
+    server.play(does.silence)
+    source = f"""
+        import sys, stallwatch
+        with stallwatch.Watchdog().run("job"):
+            assert not {{"httpx", "httpx2", "stallwatch.http.transport"}} & set(sys.modules)
+            import httpx
+            httpx.get("{server.url}", timeout=None)
+    """
+    done = run_program(tmp_path, source, env={"STALLWATCH_HTTP": '{"first_byte": "0.2s"}'})
+    assert "first_byte deadline of 0.2s" in done.stderr
