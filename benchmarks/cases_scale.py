@@ -87,7 +87,8 @@ def long_chains():
                 step.bind()
                 stallwatch.waiting_on(f"link{(number + 1) % length}").__enter__()
             found.wait(60)
-            yield f"a ring of {length:,} waits: reported {time.monotonic() - closed:.2f} s after it closed"
+            delay = time.monotonic() - closed
+            yield f"a ring of {length:,} waits: reported {delay:.2f} s after it closed"
 
 
 def dumps(count=1000):

@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 from support import OFFLINE
 
-# Each returns variants of one job, as callables by name. The first is what the rest are set against.
+# Each returns variants of one job, as callables by name. The rest are set against the first.
 RATIOS = [
     "langgraph.sync_steps",
     "langgraph.async_steps",

@@ -11,7 +11,7 @@ from typing import Any
 
 from stallwatch.guard import fault, guarded, warn_once
 from stallwatch.live import fingerprint
-from stallwatch.live.fingerprint import UNKNOWN, State, mark_of
+from stallwatch.live.fingerprint import UNKNOWN, State, latest, mark_of
 from stallwatch.live.laps import reads_as_failure
 from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Run, Step, current
 from stallwatch.live.streams import aiterate, closing_stream, iterate
@@ -35,6 +35,7 @@ __all__ = [
     "fault",
     "guarded",
     "iterate",
+    "latest",
     "mark_of",
     "paused",
     "reads_as_failure",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from stallwatch.adapter import (
     fault,
     guarded,
     iterate,
+    latest,
     mark_of,
     scope,
 )
@@ -46,6 +48,9 @@ def step_around(metadata: Any, *callbacks: Any) -> tuple[Step | None, Watchdog |
 
 
 def _graph_step(graph: Any, input: object, config: Any) -> tuple[Step | None, Any]:
+    if (invoked := current()) is not None and invoked.notes is graph:
+        invoked.notes = None
+        return None, config  # `invoke` has opened the step
     with guarded("opening a run"):
         given, own, around = config or {}, graph.config or {}, var_child_runnable_config.get() or {}
         callbacks = given.get("callbacks")
@@ -64,6 +69,33 @@ def _graph_step(graph: Any, input: object, config: Any) -> tuple[Step | None, An
             config = {**given, "callbacks": without_ours(callbacks)}
         return step, config
     return None, config
+
+
+def wrap_invoke(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`invoke` reads `stream`, but a step of its own spares it the stream's cost for each item."""
+
+    def invoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
+        step, config = _graph_step(self, input, config)
+        with _invoking(step, self):
+            return original(self, input, config, **options)
+
+    return invoke
+
+
+def wrap_ainvoke(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def ainvoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
+        step, config = _graph_step(self, input, config)
+        with _invoking(step, self):
+            return await original(self, input, config, **options)
+
+    return ainvoke
+
+
+def _invoking(step: Step | None, graph: Any) -> AbstractContextManager[object]:
+    if step is None:
+        return nullcontext()
+    step.notes = graph
+    return step
 
 
 def wrap_stream(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,13 +137,14 @@ def wrap_tick(original: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _note_superstep(graph: Step, loop: Any) -> None:
-    if graph.notes is None and isinstance(graph, Run):
+    if type(graph) is Run and graph.queue_depth is None:
         graph.queue_depth = partial(_queue_depth, weakref.ref(loop))
     keys, channels = loop.stream_keys, loop.channels
     if type(keys) is str:
         keys = (keys,)
-    state = {key: channels[key].get() for key in keys if channels[key].is_available()}
-    graph.notes = mark_of(State(state))
+    graph.notes = mark_of(
+        {key: latest(key, channels[key].get()) for key in keys if channels[key].is_available()}
+    )
 
 
 def _queue_depth(reference: Any) -> int:
@@ -141,7 +174,7 @@ def _node_step(task: Any) -> tuple[Step, str] | None:
             step.batch = BATCH.get()
         else:
             step.batch = metadata["langgraph_step"]
-            step.digest = mark_of(UNKNOWN) if parent.notes is None else parent.notes
+            step.digest = parent.notes if type(parent.notes) is int else mark_of(UNKNOWN)
         _nodes[metadata[NAMESPACE]] = step
         return step, metadata[NAMESPACE]
     except Exception as error:

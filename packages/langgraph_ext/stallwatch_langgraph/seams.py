@@ -19,6 +19,8 @@ _LIMITER = "langchain_core.rate_limiters:InMemoryRateLimiter"
 
 _WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "watching graphs": {
+        "langgraph.pregel.main:Pregel.invoke": graphs.wrap_invoke,
+        "langgraph.pregel.main:Pregel.ainvoke": graphs.wrap_ainvoke,
         "langgraph.pregel.main:Pregel.stream": graphs.wrap_stream,
         "langgraph.pregel.main:Pregel.astream": graphs.wrap_astream,
     },

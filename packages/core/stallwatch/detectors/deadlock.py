@@ -75,6 +75,8 @@ def knot_finding(
     )
 
     def frees_the_rest(victim: Step) -> bool:
+        if len(ring) == len(knot):
+            return True
         return not graph.stuck({n: [] if step_of(n) is victim else inside[n] for n in knot})
 
     # The one that was stopped before, if any; else a leaf that has done the least work.

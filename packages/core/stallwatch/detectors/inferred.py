@@ -19,6 +19,7 @@ from stallwatch.live import graph
 from stallwatch.live.steps import Run, Step
 from stallwatch.live.tree import Named, path_of, run_of
 from stallwatch.live.waits import Wait
+from stallwatch.stacks.tasks import waits_on_nobody
 
 QUIET = 0.5
 CONFIRM = 0.3
@@ -69,10 +70,14 @@ class InferredDeadlocks:
                 return None
             return node.step if isinstance(node, Wait) else stacks.step_of(node)
 
+        waiters: dict[Any, list[Any]] = {}
+        for node, awaited in edges.items():
+            for each in awaited:
+                waiters.setdefault(each, []).append(node)
         for knot in graph.roots(edges):
             actors = [node for node in knot if not isinstance(node, Step | Wait | Named)]
-            members = set(knot)
-            waiting = [s for s in quiet if s in edges and graph.path(edges, s, members)]
+            behind = graph.explore(knot, lambda node: [waiters.get(node, ())])
+            waiting = [step for step in quiet if step in behind]
             steps = [step for node in knot if (step := step_of(node))] or waiting
             if all(step.case for step in steps) or not any(stacks.block_of(a).on for a in actors):
                 continue  # known, or made of declared waits alone
@@ -129,9 +134,10 @@ def _pause(scene: Scene, step: Step) -> float:
 
 
 def _due_for_reading(scene: Scene, run: Run) -> Iterator[Step]:
-    leaves = scene.tree(run).leaves
-    for step in leaves:
-        if step.case or step.order or step.parked or step.pauses:
+    tree = scene.tree(run)
+    for step in tree.leaves:
+        # A cycle with an undeclared wait in it is found from the step that has that wait.
+        if step.case or step.order or step.parked or step.pauses or step in tree.waits:
             continue
         # `probed` is the time of the next reading; one from before the last sign of life is void.
         first = step.alive + QUIET
@@ -140,13 +146,18 @@ def _due_for_reading(scene: Scene, run: Run) -> Iterator[Step]:
             run.look_by(due)
             continue
         step.probed_for = step.alive
-        step.probed = scene.now + max(_pause(scene, step), PAUSE_PER_RUN * len(leaves))
-        in_request = step.io is not None and step.io.in_flight
-        if not in_request and excuse_if_at_terminal(scene, step):
-            step.probed = scene.now + QUIET
-        elif not in_request:
-            yield step
+        step.probed = scene.now + max(_pause(scene, step), PAUSE_PER_RUN * len(tree.leaves))
+        if _may_be_deadlocked(step):
+            if excuse_if_at_terminal(scene, step):
+                step.probed = scene.now + QUIET
+            else:
+                yield step
         run.look_by(step.probed)
+
+
+def _may_be_deadlocked(step: Step) -> bool:
+    io, task = step.io, step.task
+    return not (io and io.in_flight) and not (task and waits_on_nobody(task))
 
 
 def _needs(scene: Scene, node: Any) -> list[Collection[Any]]:

@@ -14,7 +14,6 @@ from stallwatch.incident import Culprit, plain
 from stallwatch.live.steps import Step
 from stallwatch.live.tree import label, path_of
 from stallwatch.stacks.blocks import Actor, Block, Sighting
-from stallwatch.stacks.deaths import dead_producer
 from stallwatch.stacks.frames import is_a, is_ours, is_users, line_of
 
 MAX_FRAMES = 40
@@ -90,7 +89,7 @@ def _read(
     detail = block.describe()
     if block.kind in ("future", "queue", "event") and not trail[-1].block.on:
         with guarded("looking for a dead producer"):
-            if death := dead_producer(block.subject, frames):
+            if death := stacks.dead_producer(block.subject, frames):
                 detail += f"; {death}"
                 advice = "fix that error, and have the producer pass its failures on to the waiter"
     if frozen := _frozen_runs(last, scene):

@@ -10,10 +10,10 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.culprits import step_culprit
 from stallwatch.guard import guarded
 from stallwatch.incident import Culprit, Incident, Span, plain
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.steps import HISTORY, Run, Step
 from stallwatch.live.tree import label
 
-MAX_CULPRITS = 100
+MAX_CULPRITS = 1000
 MAX_CYCLE = 1000
 MAX_OPEN_SPANS = 32
 
@@ -42,7 +42,7 @@ def diagnose(finding: Finding, scene: Scene) -> Incident:
 
 
 def _with_run(incident: Incident, finding: Finding, run: Run, scene: Scene) -> Incident:
-    now, history, stuck = scene.now, list(run.history), set(finding.steps)
+    now, history, stuck = scene.now, run.history[-HISTORY:], set(finding.steps)
     open_steps = [step for step in scene.tree(run).steps if step is not run]
     shown = sorted(open_steps, key=lambda step: step not in stuck)[:MAX_OPEN_SPANS]
     timeline = [

@@ -111,14 +111,16 @@ def _latest(state: State) -> object:
         value = vars(value)
     if len(value) > MAX_PARTS:
         return value
-    return {
-        key: item[-1] if type(item) is list and item and _is_history(key, item) else item
-        for key, item in value.items()
-    }
+    return {key: latest(key, item) for key, item in value.items()}
 
 
-def _is_history(key: object, items: list[Any]) -> bool:
-    return _is_message(items[-1]) or (type(key) is str and key.endswith(HISTORY_KEYS))
+def latest(key: object, item: Any) -> object:
+    """One field of a state. Of a history, only the last entry counts."""
+    if type(item) is list and item:
+        last = item[-1]
+        if _is_message(last) or (type(key) is str and key.endswith(HISTORY_KEYS)):
+            return last
+    return item
 
 
 def _reducer(kind: type) -> Reducer | None:

@@ -13,7 +13,6 @@ from __future__ import annotations
 import itertools
 import os
 from asyncio import Task, _get_running_loop, current_task
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, Token, copy_context
@@ -208,6 +207,8 @@ class Step:
             run.completed += 1
             family = (id(parent), self.batch)
             run.history.append((self.name, self.agent, self.started, now, self.failed, family))
+            if len(run.history) > 2 * HISTORY:
+                del run.history[:HISTORY]
             try:
                 if self.compared:
                     laps.note_finish(self, parent, now)
@@ -412,8 +413,8 @@ class Run(Step):
         policies = watchdog.settings.on_stall
         self.policies = policies if policies.by_name else None
         self.steps: dict[Step, None] = {}  # the open ones, this run too, oldest first
-        self.history: deque[tuple[str, str | None, float, float, bool, object]]
-        self.history = deque(maxlen=HISTORY)
+        # Name, agent, start, end, whether it failed, and what its siblings have in common.
+        self.history: list[tuple[str, str | None, float, float, bool, object]] = []
         self.completed = self.humans = 0
         self.model_time = 0.0
         self.moved = -inf  # where `stall_after` counts from

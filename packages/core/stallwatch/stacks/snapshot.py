@@ -15,7 +15,7 @@ from typing import Any
 
 from stallwatch.guard import log
 from stallwatch.live.steps import CURRENT, Run, Step
-from stallwatch.stacks import futures, locks, tasks
+from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
 from stallwatch.stacks.frames import function_of, is_a, local, stack_of
 from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, read_thread
@@ -32,6 +32,7 @@ class Snapshot:
         self._runs = runs
         self._seen: dict[Actor, Sighting] = {}
         self._blockers: dict[object, Actor | None] = {}
+        self._dead: dict[int, str | None] = {}
         self._holders: dict[str, dict[int, list[Actor]]] = {}
 
     def look(self, actor: Actor) -> Sighting:
@@ -224,6 +225,11 @@ class Snapshot:
             context = next((c for c in gc.get_referents(actor) if type(c) is Context), None)
         step = context.get(CURRENT) if context else None
         return None if step is None or step.closed else step
+
+    def dead_producer(self, subject: object, frames: list[FrameType]) -> str | None:
+        if id(subject) not in self._dead:
+            self._dead[id(subject)] = deaths.dead_producer(subject, frames)
+        return self._dead[id(subject)]
 
     def is_timed(self, actor: Actor) -> bool:
         """Whether a timeout inside a step will end this task's wait, its own or an awaiter's."""

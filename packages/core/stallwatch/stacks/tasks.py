@@ -44,6 +44,7 @@ _KNOWN = {
     "asyncio.queues.Queue.put": ("queue", "waits on a full queue"),
     "asyncio.queues.Queue.join": ("queue", "waits for a queue's items to be done"),
 }
+_NO_HOLDER = {each.__code__ for each in (asyncio.sleep, asyncio.Event.wait, asyncio.Queue.get)}
 _SOCKET_MODULES = (
     "asyncio.streams",
     "asyncio.selector_events",
@@ -63,6 +64,18 @@ def coroutines_of(task: asyncio.Task[Any]) -> Iterator[Any]:
             link = next(iter(gc.get_referents(link)), None)
         else:
             return
+
+
+def waits_on_nobody(task: Any) -> bool:
+    """A quick look that spares most tasks a reading: sleeps, events and queues have no holder."""
+    for _ in range(MAX_DEPTH):
+        if type(waiter := getattr(task, "_fut_waiter", None)) is not asyncio.Task:
+            break
+        task = waiter
+    link = task.get_coro()
+    while type(link) is CoroutineType and type(inner := link.cr_await) is CoroutineType:
+        link = inner
+    return waiter is not None and getattr(link, "cr_code", None) in _NO_HOLDER
 
 
 def frames_of(coroutines: list[Any]) -> list[FrameType]:

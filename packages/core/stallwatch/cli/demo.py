@@ -1,0 +1,79 @@
+"""`stallwatch demo`."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from stallwatch import Incident, StallError, Watchdog
+from stallwatch.guard import log
+
+_OFFLINE = {
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_TRACKING": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "CREWAI_TESTING": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+}
+_FRAMEWORKS = {"CrewAI": "crewai", "LangGraph": "langgraph", "AutoGen": "autogen_core"}
+
+
+@click.command("demo")
+def command() -> None:
+    """Show three real hangs being caught. Needs no key and no network."""
+    for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOTIFLY_"))]:
+        del os.environ[name]  # nobody is paged for a demo
+    os.environ.update(_OFFLINE)
+    log.addHandler(logging.NullHandler())
+    log.propagate = False
+
+    with _scene("One of five workers never reports back", "LangGraph", "retry") as (demo, dog):
+        finished = demo.five_workers(dog)
+    click.echo(f"  All five finished, and only the stuck one ran twice: {', '.join(finished)}")
+
+    with _scene("The writer and the critic wait for each other", "AutoGen", "abort") as (demo, dog):
+        asyncio.run(demo.writer_and_critic(dog))
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        _scene("The model API never answers", "CrewAI", "abort", limit=3) as (demo, dog),
+    ):
+        demo.silent_model(dog, f"http://127.0.0.1:{mute.getsockname()[1]}/v1")
+
+    click.secho("\nNow watch your own program: stallwatch run app.py", bold=True)
+
+
+@contextmanager
+def _scene(
+    title: str, framework: str, on_stall: str, limit: float = 2
+) -> Iterator[tuple[Any, Watchdog]]:
+    installed = find_spec(_FRAMEWORKS[framework]) is not None
+    where = framework if installed else f"plain Python, as {framework} isn't installed"
+    click.secho(f'\n{title} ({where}; on_stall="{on_stall}")\n', bold=True)
+    package = f"stallwatch_{framework.lower()}" if installed else "stallwatch"
+    demo = importlib.import_module(f"{package}.demo")
+    with (
+        Watchdog(stall_after=limit, on_stall=on_stall, on_incident=_show) as watchdog,
+        suppress(StallError),
+    ):
+        yield demo, watchdog
+
+
+def _show(incident: Incident) -> None:
+    title, *rest = str(incident).splitlines()
+    click.secho(f"  {title}", fg="green" if incident.status == "resolved" else "red")
+    for line in rest:
+        click.echo(f"  {line}")
