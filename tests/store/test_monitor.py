@@ -4,6 +4,7 @@ import pytest
 
 from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
+from stallwatch.store.base import StoreError
 
 
 def begin(worker, name, id="order-17"):
@@ -115,6 +116,12 @@ def test_a_shorter_limit_in_the_monitor_finds_the_stall_and_its_root_cause(world
     assert [each.id for m in monitors for each in m.having("resolved")] == [incident.id]
 
 
+def test_heartbeats_do_not_hide_a_stall_from_the_monitor(world):
+    monitor = world.monitor(stall_after=3)
+    world.advance(6, begin(world.worker(), "spin").heartbeat)
+    assert [incident.kind for incident in monitor.having("open")] == ["stall"]
+
+
 @pytest.mark.parametrize("settings", [{}, {"budgets": {"other": 5}}])
 def test_the_monitors_default_does_not_overrule_a_longer_limit(world, settings):
     monitor, worker = world.monitor(**settings), world.worker(stall_after=3600)
@@ -173,6 +180,27 @@ def test_waking_from_sleep_loses_no_process(world, lapse):
     lapse()
     monitor.poll(8 * 3600)
     assert monitor.having("open") == []
+
+
+@pytest.mark.parametrize(("others_wrote_on", "losses"), [(True, 1), (False, 0)])
+def test_silence_since_an_outage_is_a_loss_only_if_the_outage_was_the_monitors_own(
+    world, lapse, monkeypatch, others_wrote_on, losses
+):
+    def refuse(batch):
+        raise StoreError("down")
+
+    monitor, silent, witness = world.monitor(), world.worker(), world.worker()
+    begin(silent, "a", id=None), begin(witness, "b", id=None)
+    world.advance(5)
+    with monkeypatch.context() as patch:
+        patch.setattr(monitor.store, "write", refuse)
+        world.advance(1, silent=[silent])
+        lapse()
+    world.advance(9, silent=[silent])
+    if not others_wrote_on:
+        witness.advance(3)  # a gap in its writes, so recent that it can vouch for nothing
+    world.advance(2, silent=[silent])
+    assert len(monitor.having("open")) == losses
 
 
 def test_an_emptied_store_loses_no_process_and_fills_again(world, place, lapse):

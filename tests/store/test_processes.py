@@ -138,6 +138,17 @@ def test_without_a_monitor_one_process_reports_a_cycle_at_its_limit(fleet):
     assert sorted(incident["cycle"]) == ["critic", "writer"]
 
 
+def test_a_process_that_dies_as_its_first_run_opens_is_listed(fleet, store):
+    source = """
+        import os, stallwatch, stallwatch.store.publisher as publisher
+        publisher.SIGN_ON = 30  # however busy the machine
+        with stallwatch.Watchdog().run("brief"):
+            os.kill(os.getpid(), 9)
+    """
+    assert fleet.program(source).wait() == -signal.SIGKILL
+    assert list(listed(store)) == ["brief"]
+
+
 FORKS = """
     import multiprocessing, os, pathlib, time, stallwatch
     watchdog = stallwatch.Watchdog()

@@ -1,8 +1,11 @@
 """Processes that open the same run, each with a clock that disagrees with the others'."""
 
+import pytest
+
 from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
 from stallwatch.store import ledger
+from stallwatch.store.base import LEASE, StoreError
 from stallwatch.store.picture import Picture
 
 
@@ -48,6 +51,39 @@ def test_a_remote_step_that_hangs_is_blamed_and_its_waiter_is_not(world):
     begin(other, name)
     world.advance(12)
     assert (len(waiter.opened), len(other.opened)) == (0, 1)
+
+
+@pytest.mark.parametrize("renewed", [False, True])
+def test_processes_that_wait_on_each_other_with_timeouts_make_one_stall(world, renewed):
+    workers = [world.worker(stall_after=5), world.worker(stall_after=5)]
+    steps = [begin(workers[0], "writer"), begin(workers[1], "critic")]
+    waits = [Wait(steps[0], ("critic",), False, True), Wait(steps[1], ("writer",), False, True)]
+
+    def wait_again():
+        for wait in waits:
+            wait.__enter__()
+
+    wait_again()
+    world.advance(12, wait_again if renewed else lambda: None)
+    assert [incident.kind for worker in workers for incident in worker.opened] == ["stall"]
+    world.advance(2, lambda: [step.progress() for step in steps])
+    assert sum(len(worker.resolved) for worker in workers) == 1
+
+
+def test_a_short_outage_makes_no_stall_of_a_remote_wait_and_a_long_one_does(world, monkeypatch):
+    def refuse(*arguments):
+        raise StoreError("down")
+
+    waiter = world.worker(stall_after=5)
+    begin(waiter, "writer", waits_on="critic")
+    critic = begin(world.worker(), "critic")
+    world.advance(1)
+    monkeypatch.setattr(waiter.publisher.member.store, "write", refuse)
+    world.advance(8, critic.progress)
+    assert waiter.opened == []
+    waiter.publisher.member.down_since -= LEASE
+    world.advance(6, critic.progress)
+    assert len(waiter.opened) == 1
 
 
 def test_a_human_wait_or_a_budget_elsewhere_holds_the_limit_off(world):

@@ -60,7 +60,7 @@ class ConfirmedCases(Cases):
             if finding.kind == "deadlock" and len(sources) == 1:
                 continue  # that process has seen it first
             finding.run.look_by(now)
-            key = mirror.identity(finding)
+            key = mirror.identity(finding, scene.now)
             if (suspicion := self._suspicions.get(key)) is None:
                 suspicion = self._suspicions[key] = Suspicion(sources, now)
                 if (asked := asked + 1) <= ASK_AT_ONCE:

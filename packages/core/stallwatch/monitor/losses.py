@@ -16,7 +16,7 @@ from stallwatch.store.base import KEEP, LEASE
 from stallwatch.store.picture import Picture, Process
 
 HEAD_START = LEASE / 2  # the most silence that is taken on trust when a process is first seen
-RECENT = 2.0  # a process heard so shortly before an outage was well when that began
+RECENT = 3.0  # a process heard so shortly before an outage was well when that began
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Losses:
                     self._forget(process)
             elif silence < LEASE:
                 continue
-            elif process.runs and (process.missing or watch.unsure):
+            elif process.runs and (process.missing or self._may_have_left(process, watch)):
                 self._wonder(process, watch)
             elif process.missing:
                 self._forget(process)
@@ -76,6 +76,17 @@ class Losses:
                 watch.expires = now + KEEP - process.age
                 self._picture.touch(process)
                 yield watch.incident
+
+    def _may_have_left(self, process: Process, watch: _Watch) -> bool:
+        """Not if another process has been writing all along: then only the monitor was cut off."""
+        if watch.warned or not watch.unsure:
+            return watch.warned
+        return not any(
+            other.runs
+            and other.age < min(RECENT, process.age)
+            and other.card.steady_for > process.age + RECENT
+            for other in self._picture.processes.values()
+        )
 
     def _wonder(self, process: Process, watch: _Watch) -> None:
         if not watch.warned:

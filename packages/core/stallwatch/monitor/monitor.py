@@ -74,7 +74,7 @@ class Monitor(Watchdog):
             member.write({})
             answered = time.monotonic() - began
             if member.down_since is not None:
-                self._losses.note_outage(began - member.down_since)
+                self._losses.note_outage(began + answered - member.down_since)
             elif answered > LONGEST_STEP:
                 self._losses.note_outage(answered)
             else:

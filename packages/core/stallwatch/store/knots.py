@@ -1,17 +1,19 @@
-"""A deadlock across processes, as one of those processes sees it.
+"""Steps in several processes that wait on each other, as one of those processes sees them.
 
-Reporting it is a monitor's job. A process steps in when its policy says to recover, since only it
-can stop its steps, and when nobody has reported the deadlock by the time a stall would be.
+None of them is blamed locally, and a deadlock is a monitor's to report. A process steps in when
+its policy says to recover, since only it can stop its steps, and when nobody has reported the
+trouble by the time a stall would be.
 """
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from stallwatch.detectors import deadlock
+from stallwatch.detectors import deadlock, stall
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog
 
 CHECK_EVERY = 0.2
+SHARE_OF_CPU = 0.02  # past it, checks get rarer
 MONITOR_FIRST = 3.0  # a monitor gets the time that it needs, however short the limit
 
 
@@ -41,24 +44,24 @@ class Knots:
                 yield finding
 
     def check(self, watchdog: Watchdog) -> None:
-        now, settings = watchdog.clock(), watchdog.settings
+        now, settings, began = watchdog.clock(), watchdog.settings, time.thread_time()
         if now < self._next:
             return
-        self._next = now + CHECK_EVERY
         limit = max(min(settings.stall_after, settings.silent_after), MONITOR_FIRST)
         ripe = now - (CHECK_EVERY if settings.on_stall.recovers else limit)
         suspicions: dict[str, Suspicion | None] = {}
         for id, company in self._peers.companies.items():
             entries = list(self._ledger.groups[id].values()) if company.waiting else []
-            if any(wait.since <= ripe for entry in entries for wait in list(entry.run.waits)):
+            waits = (wait for entry in entries for wait in list(entry.run.waits))
+            if any(min(wait.since, wait.step.run.moved) <= ripe for wait in waits):
                 mirror = self._mirror(watchdog, company, entries)
-                for finding in deadlock.stallwatch_detect(Scene(watchdog, [mirror.run])):
-                    key = mirror.identity(finding)
-                    overdue = finding.quiet_for >= limit
+                for finding in _rings(Scene(watchdog, [mirror.run], now=now)):
+                    key, overdue = mirror.identity(finding, now), finding.quiet_for >= limit
                     suspicions[key] = self._judge(key, finding, mirror, entries, overdue)
                     if suspicions[key] is not None:
                         self._peers.unread.add(id)  # for their beats
         self._suspicions = suspicions
+        self._next = now + max(CHECK_EVERY, (time.thread_time() - began) / SHARE_OF_CPU)
 
     def _mirror(self, watchdog: Watchdog, company: Company, entries: list[Entry]) -> Mirror:
         me = Source(self._member.id, self._member.card, 0.0, 0.0)
@@ -100,10 +103,34 @@ class Knots:
         own = {image: real[place] for image, place in mirror.places.items() if place in real}
         steps = [s for each in finding.steps if isinstance(s := own.get(each), Step)]
         waits = [w for w in own.values() if isinstance(w, Wait) and w.step in steps]
+        found = mirror.run.clock()
+
+        def over() -> bool:
+            if finding.kind == "deadlock":
+                return any(wait not in wait.step.run.waits for wait in waits)
+            return all(step.closed or min(step.alive, step.run.moved) > found for step in steps)
+
         return replace(
             finding,
             run=steps[0].run if steps else None,
             steps=steps,
             victims=[s for each in finding.victims if isinstance(s := own.get(each), Step)],
-            over=lambda: any(wait not in wait.step.run.waits for wait in waits),
+            over=over,
         )
+
+
+def _rings(scene: Scene) -> list[Finding]:
+    """Deadlocks, or else stalls of steps that wait on each other, with timeouts say."""
+    if deadlocks := list(deadlock.stallwatch_detect(scene)):
+        return deadlocks
+    return [
+        finding
+        for finding in stall.stallwatch_detect(scene)
+        if all(_waits_for_another(step, scene) for step in finding.steps)
+    ]
+
+
+def _waits_for_another(step: Step, scene: Scene) -> bool:
+    tree = scene.tree(step.run)
+    waits = () if step is step.run or step.notes.reported else tree.waits.get(step, ())
+    return any(tree.awaited(wait) for wait in waits)

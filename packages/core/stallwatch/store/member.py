@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 REWRITE_EVERY = base.KEEP / 3  # so that nothing of a live process expires, or stays damaged
 MAX_INCIDENTS = 1000
-STEADY = 60.0  # a store that fails again sooner is still in the same outage
+PROMPT, LONGEST_GAP = 0.5, 2.0  # for one write, and between two
+SAME_OUTAGE = 60.0  # a store that fails again sooner is still in the same outage
 
 
 class Member:
@@ -43,7 +44,7 @@ class Member:
         self.in_step = False  # whether the store is known to have the table as last sent
         self._clock = watchdog.clock
         self._version = 0
-        self._rewritten = self._failed = -inf
+        self._rewritten = self._failed = self._prompt_at = self._steady_since = -inf
         self._incidents: dict[str, Change] = {}  # written on a delivery thread
         self._sent: dict[str, Change] = {}
 
@@ -95,17 +96,22 @@ class Member:
         self._version += bool(whole or changes)
         self.card.beat += 1
         self.card.clock = now = self._clock()
+        if now > self._prompt_at + LONGEST_GAP:
+            self._steady_since = now
+        self.card.steady_for, self._prompt_at = now - self._steady_since, -inf
         ages = {group: max(now - when, 0.0) for group, when in progress.items()}
         batch = Batch(self.id, encode(self.card), self._version, whole, changes, ages, keep)
         receipt = self.store.write(batch)
         self.in_step = receipt.accepted
+        if receipt.accepted and self._clock() < now + PROMPT:
+            self._prompt_at = now
         return receipt
 
     def failed(self, error: StoreError, meanwhile: str, since: float) -> None:
         now = time.monotonic()
         if self.down_since is None:
             self.down_since = since
-            if now > self._failed + STEADY:
+            if now > self._failed + SAME_OUTAGE:
                 log.warning("stallwatch: %s (%s)", error, meanwhile)
         self._failed = now
 

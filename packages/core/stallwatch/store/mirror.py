@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from math import inf
+from math import inf, isclose
 from typing import TYPE_CHECKING, NamedTuple
 
 from stallwatch.live.steps import Run, Step
@@ -90,16 +90,18 @@ class Mirror:
             keys.update([self.places[step][:2]] if step in self.places else self.parts)
         return {key[0]: self.parts[key].source for key in sorted(keys)}
 
-    def identity(self, finding: Finding) -> str:
+    def identity(self, finding: Finding, now: float) -> str:
         """The same in every process that finds the same trouble, and new each time it recurs."""
         steps = set(finding.steps)
         facts: Sequence[object]
         if finding.kind == "deadlock":
             facts = sorted(self.places[wait] for wait in self.run.waits if wait.step in steps)
         else:
-            quiet = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
+            inner = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
             moved = [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
-            facts = quiet if quiet else moved
+            # Where the whole run has stalled, its steps may still show signs of life.
+            whole_run = not inner or isclose(finding.quiet_for, now - self.run.moved)
+            facts = [*(place for place, _ in inner), *moved] if whole_run else inner
         return digest(finding.kind, self.run.id, *facts)
 
     def _step(
