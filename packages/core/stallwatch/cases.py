@@ -143,6 +143,8 @@ class Cases:
                     if step.case is case:
                         step.case = None
                         step.run.look_by(now)
+            if any(order.plan == "abort" and order.struck for order in case.orders):
+                case.actions.append("raised StallError")
             if (run := case.run) is not None:
                 run.cases = tuple(other for other in run.cases if other is not case)
                 run.look_by(now)

@@ -44,7 +44,6 @@ class Stopper:
         self.orders[order] = {}
         if order.plan == "abort":
             order.target.order = order
-            order.case.note("raised StallError")
 
     def advance(self, scene: Scene) -> None:
         for order in list(self.orders):

@@ -151,7 +151,8 @@ def _timeout(coroutines: list[Any], frames: list[FrameType]) -> object:
 
 def is_steps_own(timer: Any) -> bool:
     """A timeout around a whole run doesn't make a deadlock in it any less of one."""
-    return timer._context.get(CURRENT) is not None
+    step = timer._context.get(CURRENT)
+    return step is not None and not step.closed
 
 
 def timed_tasks(loop: Any) -> Iterator[asyncio.Task[Any]]:
