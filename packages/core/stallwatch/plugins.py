@@ -74,7 +74,7 @@ def built_in(
     # What can be proved comes first, so that the stall timer only gets what is left.
     yield from (deadlock, inferred.InferredDeadlocks(), livelock, dead_end.DeadEnds(), stall)
     yield exit_hang.ExitHang()
-    yield logger
+    yield logger.Logger()
     if on_incident is not None:
         yield callback.Callback(on_incident)
     if settings.incident_log:

@@ -5,6 +5,6 @@ from stallwatch.adapter import require
 require("langgraph", extra="langgraph")
 
 from stallwatch_langgraph.callback import StallwatchCallback  # noqa: E402
-from stallwatch_langgraph.seams import install, seams  # noqa: E402
+from stallwatch_langgraph.seams import attach, install, seams  # noqa: E402
 
-__all__ = ["StallwatchCallback", "install", "seams"]
+__all__ = ["StallwatchCallback", "attach", "install", "seams"]

@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 
+from stallwatch.alerts.causes import cause_of
+from stallwatch.alerts.text import title
 from stallwatch.guard import log
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import TOP, URGENT, Incident
 
+IN_FULL = 3  # so many of one cause in a row; each of the rest is one line
+CALM = 60.0  # a pause this long ends the row
 
-@hookimpl
-def stallwatch_incident(incident: Incident) -> None:
-    if not incident.is_news:
-        return
-    level = {TOP: logging.CRITICAL, URGENT: logging.ERROR}.get(incident.priority, logging.WARNING)
-    log.log(level, "stallwatch: %s", incident, extra={"incident": incident})
+
+class Logger:
+    __name__ = "logger"
+
+    def __init__(self) -> None:
+        self._rows: dict[str, tuple[Hashable, float, int]] = {}  # by status
+
+    @hookimpl
+    def stallwatch_incident(self, incident: Incident) -> None:
+        if not incident.is_news:
+            return
+        levels = {TOP: logging.CRITICAL, URGENT: logging.ERROR}
+        level = levels.get(incident.priority, logging.WARNING)
+        log.log(level, "stallwatch: %s", self._shown(incident), extra={"incident": incident})
+
+    def _shown(self, incident: Incident) -> object:
+        cause = cause_of(incident)
+        before, at, count = self._rows.get(incident.status, (None, 0.0, 0))
+        count = count + 1 if before == cause and incident.at < at + CALM else 1
+        self._rows[incident.status] = cause, incident.at, count
+        if count <= IN_FULL:
+            return incident
+        run = "" if incident.run_id is None else f"; run id {incident.run_id}"
+        return f"{title(incident)} (the same cause, {count} in a row{run})"

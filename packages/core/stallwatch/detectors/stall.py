@@ -150,12 +150,22 @@ def _wait_edges(scene: Scene, overdue: list[Step]) -> dict[Node, list[Node]]:
             children = (each for each in tree.children.get(node, ()) if not each.detached)
             found: list[Node] = [*declared, *children]
             if not found and node in starts:
-                found += awaited_steps(node, scene.stacks)
+                awaited = awaited_steps(node, scene.stacks)
+                found += (each for each in awaited if not _is_stuck_elsewhere(scene, each))
             return [found]
         return [[each for clause in tree.needs(node) for each in clause]]
 
     explored = graph.explore(starts, needs)
     return {node: list(clauses[0]) for node, clauses in explored.items()}
+
+
+def _is_stuck_elsewhere(scene: Scene, step: Step) -> bool:
+    """It waits on another process, and its run stands still. No process sees the whole of a cycle
+    through two such runs, so who waits behind this step has to be reported."""
+    run = step.run
+    if not run.elsewhere or scene.now < run.moved + scene.settings.stall_after - RECHECK:
+        return False
+    return any(name in run.elsewhere for name in scene.tree(run).absent(step))
 
 
 def _chain(edges: dict[Node, list[Node]], waiters: list[Step], culprits: set[Step]) -> list[str]:

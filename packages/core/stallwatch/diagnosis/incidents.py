@@ -81,8 +81,9 @@ def _branches(culprit: Step, open_steps: list[Step]) -> int:
     """The size of the nearest fan-out that a step is part of."""
     for step in culprit.lineage():
         count = sum(other.parent is step.parent for other in open_steps)
+        born = (step.parent or step).started  # an earlier parent may have had the same `id`
         for _, _, _, ended, _, family in list(step.run.history):
-            alongside = step.batch is not None or ended > step.started
+            alongside = ended >= born if step.batch is not None else ended > step.started
             count += alongside and family == (id(step.parent), step.batch)
         if count > 1:
             return count

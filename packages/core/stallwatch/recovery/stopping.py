@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stallwatch.recovery.orders import Order
     from stallwatch.stacks.blocks import Sighting
 
+GRACE = 0.25  # for a step that is moving to stop at its next hook, not amid its framework's code
 UNWIND = 0.5  # for a parent to pass an exception on
 WAKE = 1.0  # for a wait that we can't end to end by itself
 CLEAN_UP = 2.5  # for `finally` blocks
@@ -62,8 +63,9 @@ class Stopper:
             return False
         parents = self._enlist(order, scene)
         steps = [step for step in order.members if step.order is order and not step.closed]
+        grace = GRACE if order.plan == "abort" else 0.0
         for step in steps:
-            pressure = self.orders[order].setdefault(step, _Pressure())
+            pressure = self.orders[order].setdefault(step, _Pressure(step.alive + grace))
             if step in parents or step.parked:
                 pressure.due = max(pressure.due, scene.now + UNWIND)
             elif scene.now >= pressure.due and step.order is order and not step.closed:
