@@ -103,6 +103,11 @@ def test_stdin_is_read():
     assert "2 incidents" in CliRunner().invoke(main, ["report", "-"], input=LOG).stdout
 
 
+def test_a_legacy_code_page_gets_the_report_too():
+    result = CliRunner(charset="cp1252").invoke(main, ["report", "-"], input=LOG)
+    assert "Deadlock: writer ? critic ? writer" in result.stdout
+
+
 def test_names_cannot_steer_the_terminal(report):
     assert "\x07" not in report(stall("\x1b]0;title\x07").to_json()).stdout
 

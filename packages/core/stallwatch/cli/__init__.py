@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,5 +45,8 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="stallwatch")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Notices when a LangGraph, CrewAI or AutoGen program hangs, and says who is stuck on what."""
+    if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy code page has no arrows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, entry_points, version
@@ -27,10 +28,14 @@ from stallwatch.install import ADAPTERS
 from stallwatch.plugins import built_in
 from stallwatch.recovery.policy import Policies, Recover
 from stallwatch.settings import PARSERS, Settings, variable
+from stallwatch.store.base import StoreError
+from stallwatch.store.urls import open_store
 
 
 @click.command("check", short_help="Show the settings, the frameworks and the alert channels.")
-@click.option("--send", is_flag=True, help="Deliver a test alert to each channel, and one ping.")
+@click.option(
+    "--send", is_flag=True, help="Send each channel a test alert, ping, and try the store."
+)
 @settings_options()
 def command(send: bool, settings: dict[str, Any]) -> None:
     """Show the settings in force, the frameworks found and the hooks relied on in each.
@@ -55,6 +60,9 @@ def command(send: bool, settings: dict[str, Any]) -> None:
             results.append(_attempt(f"sent to {name}", f"could not send to {name}", deliver))
         else:
             click.echo(f"  {name}")
+    if send and loaded.store:
+        _heading("Store")
+        results.append(_attempt("it answers", "no answer", partial(_ask_store, loaded.store)))
     if not all(results):
         raise click.ClickException(f"{results.count(False)} of the checks failed")
 
@@ -132,6 +140,11 @@ def _write(log: IncidentLog, test: Incident) -> None:
     log.stallwatch_incident(replace(test, status="resolved", outcome="It was a test."))
 
 
+def _ask_store(url: str) -> None:
+    with closing(open_store(url)) as store:
+        store.leases()
+
+
 def _check_plugins() -> Iterator[bool]:
     if installed := entry_points(group="stallwatch"):
         _heading("Plugins")
@@ -143,7 +156,7 @@ def _attempt(success: str, failure: str, deliver: Callable[[], object]) -> bool:
     try:
         deliver()
     except Exception as error:
-        safe = isinstance(error, Undelivered)  # any other text may quote a URL
+        safe = isinstance(error, Undelivered | StoreError)  # other texts may quote a URL
         return _verdict(False, f"{failure}: {error if safe else type(error).__name__}")
     return _verdict(True, success)
 

@@ -46,7 +46,7 @@ def command(
     if not module and not os.access(program, os.R_OK):
         cause = "permission denied" if os.path.exists(program) else "no such file"
         hint = f"; for a module, use -m {program}" if shutil.which(program) else ""
-        if program.startswith("python"):
+        if program.rstrip("0123456789.") == "python":
             hint = '; leave out "python"'
         raise click.UsageError(f"can't open {program!r}: {cause}{hint}")
     if no_store:
