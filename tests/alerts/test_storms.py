@@ -90,6 +90,11 @@ def test_steps_at_one_line_fold_if_only_numbers_tell_them_apart():
     assert [title[:7] for title in sent] == ["2 runs", "Stalled"]
 
 
+def test_requests_from_one_line_fold_when_their_host_is_not_known():
+    culprits = [Culprit(["review", step], "http", "app.py:9") for step in ("plan", "write")]
+    assert titles([(0, stall(culprits=[culprit])) for culprit in culprits]) == ["2 runs"]
+
+
 def test_a_run_that_is_left_behind_is_said_to_be():
     events = [event for event in outage(10, 0, 60) if event[1].status == "open"]
     events += [(60, resolved(incident)) for _, incident in events[1:]]

@@ -22,8 +22,11 @@ def cause_of(incident: Incident) -> Hashable:
 
 def _cause(culprit: Culprit) -> Hashable:
     """A host that is down stops many different steps. Other waits are alike only at one place."""
-    if culprit.blocked_on in ("http", "socket") and (host := _HOST.search(culprit.detail)):
-        return host[1] or host[2]
+    if culprit.blocked_on in ("http", "socket"):
+        if host := _HOST.search(culprit.detail):
+            return host[1] or host[2]
+        if culprit.where:
+            return culprit.blocked_on, culprit.where
     step = _unnumbered("".join(culprit.path[-1:]))
     return step, culprit.blocked_on, culprit.where, _unnumbered(likeness(culprit)[-1] or "")
 

@@ -113,8 +113,8 @@ class Storm:
         return Push(title, lines, QUIET, self.topic, recovery=True)
 
     def _many(self) -> str:
-        one_each = self.first.run_id is not None and len(self.runs) == self.count
-        return f"{self.count} {'runs' if one_each else 'cases'}"
+        of_runs = self.first.run_id is not None and len(self.runs) > 1
+        return f"{len(self.runs)} runs" if of_runs else f"{self.count} cases"
 
     def _who(self) -> str:
         counts = Counter(self.runs.values())
