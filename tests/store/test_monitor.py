@@ -131,6 +131,17 @@ def test_the_monitors_default_does_not_overrule_a_longer_limit(world, settings):
     assert monitor.having("open") == []
 
 
+def test_the_monitors_ping_follows_progress_in_any_process_and_not_heartbeats(world):
+    monitor, step = world.monitor(), begin(world.worker(), "fetch")
+    world.advance(1)
+    before = monitor.last_progress
+    world.advance(5, step.heartbeat)
+    assert (monitor.busy, monitor.last_progress) == (True, before)
+    step.run.close()
+    world.advance(1)
+    assert (monitor.busy, monitor.last_progress > before) == (False, True)
+
+
 def test_a_second_monitor_resolves_what_the_first_one_opened(world):
     first = world.monitor()
     _, closing = cycle(world)

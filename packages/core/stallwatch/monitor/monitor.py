@@ -90,6 +90,16 @@ class Monitor(Watchdog):
         except StoreError as error:
             member.failed(error, "no process counts as lost meanwhile", since=began)
 
+    @property
+    def last_progress(self) -> float:
+        return self._last_progress
+
+    @property
+    def busy(self) -> bool:
+        """A monitor that can't see the store can't vouch for an idle fleet."""
+        live = (p for p in list(self.picture.processes.values()) if not p.lapsed)
+        return self.member.down_since is not None or any(process.runs for process in live)
+
     def publish(self, incident: Incident) -> None:
         self._outbox.add(incident)
 
@@ -103,8 +113,7 @@ class Monitor(Watchdog):
         for key in changed:
             mirror = self._mirrors.get(key)
             parts = self._parts(key, mirror)
-            moved = (record.moved + source.offset for source, record in parts.values())
-            self._last_progress = max(self._last_progress, max(moved, default=self._now))
+            self._note_progress(self.picture.runs.get(key, {}).values())
             if mirror is None and self._needs_a_look(parts.values()):
                 mirror = self._mirrors[key] = Mirror(self, next(iter(parts.values())).record)
                 self.runs[mirror.run] = None
@@ -113,6 +122,12 @@ class Monitor(Watchdog):
                 self._take_in(mirror, mirror.run)
                 if not parts:
                     del self._mirrors[key], self.runs[mirror.run]
+
+    def _note_progress(self, parts: Collection[Part]) -> None:
+        """For `ping_url`. A run that has ended counts, and the jitter of an offset doesn't."""
+        moved = max((record.moved + source.offset for source, record in parts), default=self._now)
+        if moved > self._last_progress + LONGEST_STEP:
+            self._last_progress = moved
 
     def _parts(self, key: RunKey, mirror: Mirror | None) -> dict[tuple[str, str], Part]:
         """A lost process would stand in the way of the run's next attempt, so it is left out

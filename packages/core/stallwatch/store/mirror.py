@@ -81,7 +81,7 @@ class Mirror:
         for thing in old.values():
             if isinstance(thing, Step) and thing not in self.places:
                 thing.closed = True
-        run.progressed, run.closed = run.moved, not parts
+        run.closed = not parts
 
     def sources(self, steps: Iterable[Step]) -> dict[str, Source]:
         """The processes that these steps are in. The run itself is in all of them."""
