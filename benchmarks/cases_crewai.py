@@ -1,0 +1,51 @@
+"""A 20-step crew on an instant model: 5 tasks, each of 4 model calls, 3 of which ask for a tool."""
+
+import json
+import os
+
+os.environ.setdefault("CREWAI_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("CREWAI_DISABLE_VERSION_CHECK", "true")
+os.environ.setdefault("CREWAI_TRACING_ENABLED", "false")
+
+from crewai import Agent, BaseLLM, Crew, Task
+from crewai.tools import tool
+
+from stallwatch import Watchdog
+from stallwatch_crewai import StallwatchStepCallback
+
+TASKS, PAGES = 5, 3
+
+
+@tool
+def read_page(number: int) -> str:
+    """Read one page."""
+    return f"page {number}"
+
+
+class Instant(BaseLLM):
+    def supports_function_calling(self):
+        return True
+
+    def call(self, messages, *args, **kwargs):
+        read = sum(message["role"] == "tool" for message in messages)
+        if read == PAGES:
+            return "done"
+        function = {"name": "read_page", "arguments": json.dumps({"number": read})}
+        return [{"id": f"call_{read}", "function": function}]
+
+
+def kickoff(callback):
+    """A new crew each time, so that no round inherits anything from the one before."""
+    llm = Instant(model="instant")
+    agent = Agent(role="Reader", goal="Read", backstory="Quick.", llm=llm, tools=[read_page])
+    tasks = [
+        Task(description=f"Read part {number}.", expected_output="A word", agent=agent)
+        for number in range(TASKS)
+    ]
+    output = Crew(agents=[agent], tasks=tasks, step_callback=callback).kickoff()
+    assert [each.raw for each in output.tasks_output] == ["done"] * TASKS
+
+
+def variants():
+    callback = StallwatchStepCallback(Watchdog())
+    return {"bare": lambda: kickoff(None), "watched": lambda: kickoff(callback)}

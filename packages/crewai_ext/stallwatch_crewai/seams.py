@@ -1,0 +1,162 @@
+"""Every place in CrewAI that is wrapped. A wrapper acts only on watched crews, flows and agents."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from stallwatch.adapter import guarded
+from stallwatch_crewai import (
+    calls,
+    crews,
+    flows,
+    marks,
+    names,
+    pauses,
+    private,
+    rejoin,
+    runs,
+    values,
+)
+from stallwatch_crewai.private import seams
+from stallwatch_crewai.shells import as_scope, inside
+
+__all__ = ["attach", "install", "seams"]
+
+Wrapper = Callable[[Any], Any]
+
+_CREW = "crewai.crew:Crew"
+_TASK = "crewai.task:Task"
+_AGENT = "crewai.agent.core:Agent"
+_BASE_AGENT = "crewai.agents.agent_builder.base_agent:BaseAgent"
+_EXECUTOR = "crewai.agents.agent_executor:AgentExecutor"
+_FLOW = "crewai.flow.runtime:Flow"
+_TOOL = "crewai.tools.structured_tool:CrewStructuredTool"
+
+_human = partial(inside, pauses.asking)
+
+_WRAPPERS: dict[str, dict[str, Wrapper]] = {
+    "watching crews": {
+        f"{_CREW}.kickoff": partial(as_scope, crews.crew_step),
+        f"{_CREW}.akickoff": partial(as_scope, crews.crew_step),
+        f"{_CREW}.replay": partial(as_scope, crews.replay_step),
+    },
+    "watching tasks": {
+        f"{_TASK}._execute_core": crews.wrap_task,
+        f"{_TASK}._aexecute_core": crews.wrap_task,
+    },
+    "abandoning async tasks": {f"{_TASK}._execute_task_async": crews.wrap_task_thread},
+    "watching an agent's own kickoff": {
+        f"{_AGENT}.kickoff": crews.wrap_agent_kickoff,
+        f"{_AGENT}.kickoff_async": crews.wrap_agent,
+        "crewai.lite_agent:LiteAgent.kickoff": crews.wrap_agent,
+    },
+    "watching flows": {
+        f"{_FLOW}.kickoff": partial(as_scope, flows.flow_step),
+        f"{_FLOW}.kickoff_async": partial(flows.wrap_flow, flows.flow_step),
+        f"{_FLOW}.resume_async": partial(flows.wrap_flow, flows.resume_step),
+    },
+    "watching a flow's methods": {f"{_FLOW}._execute_method": flows.wrap_method},
+    "watching ReAct tools": {
+        f"{_TOOL}.invoke": partial(calls.wrap_call, calls.structured_tool_step),
+        f"{_TOOL}.ainvoke": partial(calls.wrap_call, calls.structured_tool_step),
+    },
+    "finding loops of cached tool calls": {
+        "crewai.agents.agent_executor:check_repeated_tool_call": calls.wrap_tool_result,
+    },
+    "replacing an abandoned parallel tool call": {
+        f"{_EXECUTOR}._execute_single_native_tool_call": rejoin.wrap_parallel_tool,
+    },
+    "counting tokens as progress": {
+        "crewai.events.event_bus:publish_stream_event": calls.wrap_event,
+    },
+    "excusing human input": {
+        f"{_EXECUTOR}._handle_human_feedback": _human,
+        f"{_EXECUTOR}._ahandle_human_feedback": _human,
+        f"{_FLOW}.ask": _human,
+        f"{_FLOW}._run_human_feedback_step": _human,
+        "crewai.hooks.tool_hooks:ToolCallHookContext.request_human_input": _human,
+        "crewai.hooks.llm_hooks:LLMCallHookContext.request_human_input": _human,
+    },
+    "excusing rate limits": {
+        "crewai.utilities.rpm_controller:RPMController.check_or_wait": partial(
+            inside, pauses.rate_limited
+        ),
+        "crewai.llms.retry:get_retry_delay_seconds": pauses.wrap_backoff,
+    },
+    "following copied and restored crews": {
+        f"{_CREW}.copy": names.wrap_copy,
+        f"{_BASE_AGENT}.copy": names.wrap_copy,
+        f"{_CREW}._restore_runtime": names.wrap_restore,
+    },
+    "keeping a crew's callback off its agents": {
+        "crewai.crews.utils:setup_agents": marks.wrap_agent_setup,
+    },
+    "silencing the checkpoint warning": {
+        "crewai.types.callback:callable_to_string": marks.wrap_checkpoint_check,
+    },
+}
+
+# Methods that subclasses override, the user's among them: (feature, methods, wrapper).
+_FAMILIES: dict[str, tuple[str, tuple[str, ...], Wrapper]] = {
+    _BASE_AGENT: ("watching delegations", ("execute_task", "aexecute_task"), crews.wrap_execute),
+    "crewai.tools.base_tool:BaseTool": (
+        "watching tools",
+        ("run", "arun"),
+        partial(calls.wrap_call, calls.tool_step),
+    ),
+    "crewai.llms.base_llm:BaseLLM": (
+        "watching model calls",
+        ("call", "acall"),
+        partial(calls.wrap_call, calls.model_step),
+    ),
+}
+
+
+def _wrap_family(base: Any, methods: tuple[str, ...], wrapper: Wrapper) -> None:
+    """Wrap the methods in each subclass, present and future. Providers are imported on demand."""
+
+    def wrap(kind: type) -> None:
+        for name in methods:
+            method = inspect.getattr_static(kind, name, None)
+            if inspect.isfunction(method) and getattr(method, "_stallwatch", None) is not method:
+                wrapped: Any = functools.wraps(method)(wrapper(method))
+                wrapped._stallwatch = wrapped
+                setattr(kind, name, wrapped)
+
+    inherited = base.__pydantic_init_subclass__.__func__
+
+    def on_subclass(kind: type, /, **options: Any) -> None:
+        inherited(kind, **options)
+        with guarded("wrapping a subclass"):
+            wrap(kind)
+
+    base.__pydantic_init_subclass__ = classmethod(on_subclass)
+    kinds = [base]
+    for kind in kinds:
+        wrap(kind)
+        kinds += kind.__subclasses__()
+
+
+@cache
+def attach() -> None:
+    """Put the wrappers in place. Nothing is watched by that alone."""
+    values.register()
+    for look_up in (private.event_scopes, private.condition_events, private.tool_call_info):
+        look_up()
+    for feature, wrappers in _WRAPPERS.items():
+        for place, wrapper in wrappers.items():
+            seams.wrap(place, feature, wrapper)
+    for place, (feature, methods, wrapper) in _FAMILIES.items():
+        if present := tuple(name for name in methods if seams.get(f"{place}.{name}", feature)):
+            with guarded(feature):
+                _wrap_family(seams.get(place, feature), present, wrapper)
+
+
+def install() -> None:
+    """Watch every crew, flow and agent in this process, with the default watchdog."""
+    attach()
+    runs.watch_everything = True
