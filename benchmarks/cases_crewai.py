@@ -36,8 +36,14 @@ class Instant(BaseLLM):
 
 def kickoff(callback):
     """A new crew each time, so that no round inherits anything from the one before."""
-    llm = Instant(model="instant")
-    agent = Agent(role="Reader", goal="Read", backstory="Quick.", llm=llm, tools=[read_page])
+    agent = Agent(
+        role="Reader",
+        goal="Read",
+        backstory="Quick.",
+        llm=Instant(model="instant"),
+        tools=[read_page],
+        respect_context_window=False,
+    )
     tasks = [
         Task(description=f"Read part {number}.", expected_output="A word", agent=agent)
         for number in range(TASKS)

@@ -7,5 +7,6 @@ def crewai_keeps_its_files_in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 def pytest_itemcollected(item):
-    """CrewAI warns of its own deprecated fields each time that it reads them."""
+    """CrewAI warns of its own deprecated fields as it reads them, and of these tests' closures."""
     item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai"))
+    item.add_marker(pytest.mark.filterwarnings("ignore:.*cannot be saved in a checkpoint"))

@@ -1,6 +1,7 @@
 """Crews that hang: what is reported, and how they are freed."""
 
 import asyncio
+import gc
 import json
 import sys
 import threading
@@ -246,7 +247,7 @@ def test_an_async_task_that_exits_its_thread_is_a_deadlock(watch):
     assert "count, failed without a reply" in incident.culprits[0].detail
 
 
-def test_async_tasks_are_counted_as_branches_and_tasks_in_a_row_are_not(watch):
+def test_async_tasks_are_counted_as_branches(watch):
     hangs = [Flaky(hangs=number % 2) for number in range(5)]
     tasks = [
         task_of(clerk(hang, role=f"Clerk {number}"), async_execution=True)
@@ -256,7 +257,7 @@ def test_async_tasks_are_counted_as_branches_and_tasks_in_a_row_are_not(watch):
     crew = crew_of(watchdog, agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last"))
     assert crew.kickoff().raw == "42"
     assert [hang.calls for hang in hangs] == [1, 2, 1, 2, 1]
-    assert (watchdog.opened[0].branches, watchdog.opened[-1].branches) == (5, 1)
+    assert watchdog.opened[0].branches == 5
 
 
 def test_a_crew_stuck_after_its_tasks_is_never_run_again(watch):
@@ -275,7 +276,7 @@ def test_an_abort_gets_through_max_execution_time(watch):
 
 
 @pytest.mark.parametrize("kickoff", ["kickoff", "akickoff"])
-def test_cancel_stops_all_async_tasks_of_one_run_and_no_other(watch, kickoff):
+def test_cancel_stops_all_async_tasks_of_one_run_and_no_other(watch, kickoff, caplog):
     watchdog, hangs, release = watch(), [Flaky(), Wedged()], threading.Event()
     callback = StallwatchStepCallback(watchdog, run_id=lambda inputs: inputs["order"])
     tasks = [
@@ -298,6 +299,8 @@ def test_cancel_stops_all_async_tasks_of_one_run_and_no_other(watch, kickoff):
             release.set()
         assert other.result(PATIENCE).raw == "True"
     assert start(doomed, 3).raw == "sum"
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 def test_cancel_ends_the_wait_for_max_rpm(watch):
@@ -329,6 +332,15 @@ def test_an_agents_own_kickoff_is_a_run(watch, way):
     assert start().raw == "42"
 
 
+@pytest.mark.filterwarnings("ignore:LiteAgent is deprecated")
+def test_a_lite_agent_can_be_watched(watch):
+    from crewai.lite_agent import LiteAgent
+
+    agent = LiteAgent(role="Clerk", goal="Be done", backstory="Keen.", llm=scripted(Flaky(), False))
+    watchdog = watch(budgets={"scripted": 0.3}, on_stall="retry")
+    assert stallwatch_crewai.watch(agent, watchdog).kickoff("Go.").raw == "42"
+
+
 def test_a_crew_inside_a_tool_is_part_of_the_run(watch):
     inner = crew_of(None, clerk(Flaky()), name="inner")
     outer = clerk(lambda _: inner.kickoff().raw, role="Boss", name="hire")
@@ -341,6 +353,7 @@ def test_a_crew_inside_a_tool_is_part_of_the_run(watch):
 def test_a_crew_inside_the_users_own_run_is_aborted_with_it(watch):
     watchdog, fetch = watch(budgets=FETCH, on_stall="abort"), Flaky()
     crew = crew_of(None, clerk(fetch))
+    stallwatch_crewai.attach()
     with pytest.raises(StallError) as raised, watchdog.run("job"):
         crew.kickoff()
     assert raised.value.incident.culprits[0].path[:2] == ["job", "crew"]

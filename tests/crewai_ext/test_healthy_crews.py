@@ -12,6 +12,7 @@ from crewai.core.providers import human_input
 from crewai.events import LLMStreamChunkEvent, crewai_event_bus
 from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_call_hook
 from crewai.llms.retry import run_with_rate_limit_retry
+from crewai.utilities.converter import Converter
 from crewai.utilities.rpm_controller import RPMController
 from crewai_ext.crews import (
     KICKOFFS,
@@ -24,8 +25,9 @@ from crewai_ext.crews import (
     task_of,
     tool_of,
 )
+from pydantic import BaseModel
 
-from stallwatch_crewai import StallwatchStepCallback
+from stallwatch_crewai import StallwatchStepCallback, attach
 from support.model_server import Say
 
 both_protocols = pytest.mark.parametrize("native", [True, False], ids=["native", "react"])
@@ -33,6 +35,7 @@ both_protocols = pytest.mark.parametrize("native", [True, False], ids=["native",
 
 @pytest.fixture
 def watchdog(simulate):
+    attach()
     watchdog = simulate(stall_after=5, on_stall="abort")
     yield watchdog
     assert watchdog.opened == []
@@ -105,6 +108,17 @@ def test_an_agents_own_retries_after_a_failing_model(watchdog):
 
     agent = agent_of(scripted(script), tools=[tool_of("fetch", str)], max_retry_limit=8)
     assert crew_of(watchdog, agent).kickoff().raw == "a"
+
+
+def test_a_converters_own_retries(watchdog):
+    class Count(BaseModel):
+        pallets: int
+
+    replies = ["many"] * 7 + ['{"pallets": 4}']
+    llm = scripted(lambda results: replies.pop(0))
+    converter = Converter(llm=llm, text="four", model=Count, instructions="JSON.", max_attempts=8)
+    with watchdog.run("job"):
+        assert converter.to_pydantic() == Count(pallets=4)
 
 
 def test_a_guardrails_own_retries(watchdog):

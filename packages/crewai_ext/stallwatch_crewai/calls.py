@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from crewai.tools.tool_failure import ToolFailure
@@ -126,6 +127,12 @@ def _known_name(agent: Any, asked: str) -> str:
     tools = getattr(agent.agent_executor, "tools", None) or agent.tools or ()
     wanted = sanitize_tool_name(asked)
     return next((t.name for t in tools if sanitize_tool_name(t.name) == wanted), "unknown tool")
+
+
+def starting_over(step: Step, *args: Any) -> AbstractContextManager[None]:
+    """CrewAI's own retries are no livelock."""
+    step.laps = None
+    return nullcontext()
 
 
 def wrap_event(original: Callable[..., Any]) -> Callable[..., Any]:

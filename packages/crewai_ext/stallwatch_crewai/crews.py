@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from asyncio import _get_running_loop
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -85,9 +85,16 @@ def _task_step(task: Any, agent: Any) -> Step | None:
     work.started.add(place)
     if task.async_execution:
         step.batch = work.turn
+        if _get_running_loop() and (runner := current_task()):
+            # An aborted crew awaits only its first task, and asyncio would log each other's error.
+            runner.add_done_callback(lambda _: step.run.order and _retrieve(runner))
     else:
         work.turn += 1
     return step
+
+
+def _retrieve(runner: Any) -> object:
+    return runner.cancelled() or runner.exception()
 
 
 def wrap_task(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,7 +156,6 @@ def wrap_task_thread(original: Callable[..., Any]) -> Callable[..., Any]:
                 _note_lost(step, future)
                 raise
             future.set_exception(error)
-
 
     return run
 

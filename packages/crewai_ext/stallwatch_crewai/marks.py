@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -9,13 +10,14 @@ from typing import Any, Generic, TypeVar
 from crewai import Crew
 from crewai.agents.agent_builder.base_agent import BaseAgent
 from crewai.flow.runtime import Flow
-from crewai.lite_agent import LiteAgent
 
 from stallwatch import Watchdog
 from stallwatch.adapter import chosen
 
 T = TypeVar("T")
 RunId = str | Callable[[dict[str, Any]], object] | None
+
+LITE_AGENT = "crewai.lite_agent"  # deprecated, and not loaded unless the program asks for it
 
 
 class StallwatchStepCallback:
@@ -75,7 +77,8 @@ watched: Tags[StallwatchStepCallback] = Tags()
 
 def watch(subject: T, watchdog: Watchdog | None = None, *, run_id: RunId = None) -> T:
     """Have each kickoff of this Flow, Crew or Agent watched. Returns its argument."""
-    if not isinstance(subject, Flow | Crew | BaseAgent | LiteAgent):
+    lite_agent = getattr(sys.modules.get(LITE_AGENT), "LiteAgent", ())
+    if not isinstance(subject, (Flow, Crew, BaseAgent, lite_agent)):
         got = type(subject).__name__
         if isinstance(subject, type):
             got = f"the class {subject.__name__}; pass an instance"

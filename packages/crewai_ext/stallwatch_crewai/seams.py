@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import wrapt
+
 from stallwatch.adapter import guarded
 from stallwatch_crewai import (
     calls,
@@ -52,7 +54,6 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
     "watching an agent's own kickoff": {
         f"{_AGENT}.kickoff": crews.wrap_agent_kickoff,
         f"{_AGENT}.kickoff_async": crews.wrap_agent,
-        "crewai.lite_agent:LiteAgent.kickoff": crews.wrap_agent,
     },
     "watching flows": {
         f"{_FLOW}.kickoff": partial(as_scope, flows.flow_step),
@@ -69,6 +70,10 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
     },
     "replacing an abandoned parallel tool call": {
         f"{_EXECUTOR}._execute_single_native_tool_call": rejoin.wrap_parallel_tool,
+    },
+    "telling a converter's retries from loops": {
+        f"crewai.utilities.converter:Converter.{name}": partial(inside, calls.starting_over)
+        for name in ("to_pydantic", "ato_pydantic", "to_json")
     },
     "counting tokens as progress": {
         "crewai.events.event_bus:publish_stream_event": calls.wrap_event,
@@ -141,6 +146,10 @@ def _wrap_family(base: Any, methods: tuple[str, ...], wrapper: Wrapper) -> None:
         kinds += kind.__subclasses__()
 
 
+def _wrap_lite_agent(module: object) -> None:
+    seams.wrap(f"{marks.LITE_AGENT}:LiteAgent.kickoff", "watching a LiteAgent", crews.wrap_agent)
+
+
 @cache
 def attach() -> None:
     """Put the wrappers in place. Nothing is watched by that alone."""
@@ -150,6 +159,7 @@ def attach() -> None:
     for feature, wrappers in _WRAPPERS.items():
         for place, wrapper in wrappers.items():
             seams.wrap(place, feature, wrapper)
+    wrapt.register_post_import_hook(_wrap_lite_agent, marks.LITE_AGENT)
     for place, (feature, methods, wrapper) in _FAMILIES.items():
         if present := tuple(name for name in methods if seams.get(f"{place}.{name}", feature)):
             with guarded(feature):
