@@ -77,8 +77,11 @@ watched: Tags[StallwatchStepCallback] = Tags()
 
 def watch(subject: T, watchdog: Watchdog | None = None, *, run_id: RunId = None) -> T:
     """Have each kickoff of this Flow, Crew or Agent watched. Returns its argument."""
-    lite_agent = getattr(sys.modules.get(LITE_AGENT), "LiteAgent", ())
-    if not isinstance(subject, (Flow, Crew, BaseAgent, lite_agent)):
+    from stallwatch_crewai.seams import attach_lite_agent
+
+    if isinstance(subject, getattr(sys.modules.get(LITE_AGENT), "LiteAgent", ())):
+        attach_lite_agent()
+    elif not isinstance(subject, Flow | Crew | BaseAgent):
         got = type(subject).__name__
         if isinstance(subject, type):
             got = f"the class {subject.__name__}; pass an instance"

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import wrapt
-
 from stallwatch.adapter import guarded
 from stallwatch_crewai import (
     calls,
@@ -146,7 +144,7 @@ def _wrap_family(base: Any, methods: tuple[str, ...], wrapper: Wrapper) -> None:
         kinds += kind.__subclasses__()
 
 
-def _wrap_lite_agent(module: object) -> None:
+def attach_lite_agent(module: object = None) -> None:
     seams.wrap(f"{marks.LITE_AGENT}:LiteAgent.kickoff", "watching a LiteAgent", crews.wrap_agent)
 
 
@@ -159,7 +157,6 @@ def attach() -> None:
     for feature, wrappers in _WRAPPERS.items():
         for place, wrapper in wrappers.items():
             seams.wrap(place, feature, wrapper)
-    wrapt.register_post_import_hook(_wrap_lite_agent, marks.LITE_AGENT)
     for place, (feature, methods, wrapper) in _FAMILIES.items():
         if present := tuple(name for name in methods if seams.get(f"{place}.{name}", feature)):
             with guarded(feature):
@@ -168,5 +165,8 @@ def attach() -> None:
 
 def install() -> None:
     """Watch every crew, flow and agent in this process, with the default watchdog."""
+    import wrapt
+
     attach()
+    wrapt.register_post_import_hook(attach_lite_agent, marks.LITE_AGENT)
     runs.watch_everything = True
