@@ -247,7 +247,7 @@ def test_an_async_task_that_exits_its_thread_is_a_deadlock(watch):
     assert "count, failed without a reply" in incident.culprits[0].detail
 
 
-def test_async_tasks_are_counted_as_branches(watch):
+def test_async_tasks_are_counted_as_branches_and_tasks_in_a_row_are_not(watch):
     hangs = [Flaky(hangs=number % 2) for number in range(5)]
     tasks = [
         task_of(clerk(hang, role=f"Clerk {number}"), async_execution=True)
@@ -257,7 +257,7 @@ def test_async_tasks_are_counted_as_branches(watch):
     crew = crew_of(watchdog, agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last"))
     assert crew.kickoff().raw == "42"
     assert [hang.calls for hang in hangs] == [1, 2, 1, 2, 1]
-    assert watchdog.opened[0].branches == 5
+    assert (watchdog.opened[0].branches, watchdog.opened[-1].branches) == (5, 1)
 
 
 def test_a_crew_stuck_after_its_tasks_is_never_run_again(watch):

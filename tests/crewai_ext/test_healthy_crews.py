@@ -86,6 +86,12 @@ def test_like_tasks_in_a_row(watchdog):
     assert len(crew_of(watchdog, *tasks).kickoff().tasks_output) == 7
 
 
+def test_like_inputs_of_a_for_each_inside_a_run(watchdog):
+    with watchdog.run("job"):
+        outputs = crew_of(None, clerk(str)).kickoff_for_each([{"topic": "same"}] * 7)
+    assert [output.raw for output in outputs] == ["a"] * 7
+
+
 def test_reacts_own_retries_of_a_tool_that_raises(watchdog):
     calls = []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -25,6 +26,20 @@ from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
 
 # On the thread of an async task, until its step opens: the future that the crew waits on.
 _future: ContextVar[Future[Any] | None] = ContextVar("stallwatch_task_future", default=None)
+# The step that has made a `for_each` kickoff, and a count of its crews.
+_for_each: ContextVar[tuple[Step, Iterator[int]] | None] = ContextVar(
+    "stallwatch_for_each", default=None
+)
+
+
+@contextmanager
+def for_each(step: Step, *args: Any) -> Iterator[None]:
+    """A list of inputs ends, however alike they are, so each crew's place makes it differ."""
+    token = _for_each.set((step, itertools.count(1)))
+    try:
+        yield
+    finally:
+        _for_each.reset(token)
 
 
 def crew_step(crew: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Step | None:
@@ -34,6 +49,8 @@ def crew_step(crew: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Step 
 
 def replay_step(crew: Any, task_id: Any, inputs: Any = None) -> Step | None:
     step = kickoff_step(crew, crew.name or "crew", "crew", inputs)
+    if step is not None and (each := _for_each.get()) and each[0] is step.parent:
+        step.digest = next(each[1])
     if isinstance(step, Run):
         started = step.notes.started
         step.queue_depth = lambda: max(len(crew.tasks) - len(started), 0)

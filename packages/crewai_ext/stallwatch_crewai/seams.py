@@ -44,6 +44,10 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
         f"{_CREW}.akickoff": partial(as_scope, crews.crew_step),
         f"{_CREW}.replay": partial(as_scope, crews.replay_step),
     },
+    "telling a list of inputs from a loop": {
+        f"{_CREW}.{name}": partial(inside, crews.for_each)
+        for name in ("kickoff_for_each", "kickoff_for_each_async", "akickoff_for_each")
+    },
     "watching tasks": {
         f"{_TASK}._execute_core": crews.wrap_task,
         f"{_TASK}._aexecute_core": crews.wrap_task,
