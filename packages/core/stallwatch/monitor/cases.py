@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 from stallwatch.cases import Case, Cases
@@ -11,7 +12,7 @@ from stallwatch.diagnosis.incidents import diagnose
 from stallwatch.monitor import reports
 from stallwatch.store.base import LEASE, Store, StoreError
 from stallwatch.store.mirror import Mirror, Source, Suspicion
-from stallwatch.store.records import Reader, Reply, Request, encode
+from stallwatch.store.records import Card, Reader, Reply, Request, encode
 
 if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog
@@ -52,6 +53,7 @@ class ConfirmedCases(Cases):
 
     def _judge(self, findings: list[tuple[Finding, Scene]], now: float) -> None:
         asked = 0
+        cards = cache(self._cards)
         for finding, scene in findings:
             if finding.run is None:
                 continue
@@ -62,13 +64,20 @@ class ConfirmedCases(Cases):
             finding.run.look_by(now)
             key = mirror.identity(finding, scene.now)
             if (suspicion := self._suspicions.get(key)) is None:
-                suspicion = self._suspicions[key] = Suspicion(sources, now)
+                suspicion = self._suspicions[key] = Suspicion(
+                    {id: cards().get(id, s.card) for id, s in sources.items()}, now
+                )
                 if (asked := asked + 1) <= ASK_AT_ONCE:
                     self._ask(key, finding.run.id, sources)
             suspicion.last_seen = now
             recovers = finding.kind == "deadlock" and any(s.card.recovers for s in sources.values())
             if suspicion.confirmed(sources) and now >= suspicion.since + recovers * RECOVERY_FIRST:
                 self._open(key, finding, sources, scene)
+
+    def _cards(self) -> dict[str, Card]:
+        """Read anew, since those in the picture are older than its records."""
+        leases, reader = self._store.leases(), Reader()
+        return {id: card for id, lease in leases.items() if (card := reader.read(lease.card, Card))}
 
     def _ask(self, key: str, run_id: str, sources: dict[str, Source]) -> None:
         """The answers come in while the finding is being confirmed."""

@@ -76,8 +76,13 @@ class Knots:
         member, sources = self._member, mirror.sources(finding.steps)
         if sources.pop(member.id, None) is None or not sources:
             return None
-        suspicion = self._suspicions.get(key, Suspicion(sources, 0.0))
-        if suspicion is None or not suspicion.confirmed(sources):
+        suspicion = self._suspicions.get(
+            key, Suspicion({id: s.card for id, s in sources.items()}, 0.0)
+        )
+        if suspicion is None:
+            return None
+        if not suspicion.borne_out:  # peers' cards are read after their records, so look once more
+            suspicion.borne_out = suspicion.confirmed(sources)
             return suspicion
         local = self._localised(finding, mirror, entries)
         if local.run is None:

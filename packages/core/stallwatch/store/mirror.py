@@ -155,12 +155,14 @@ class Suspicion:
 
     A process takes its next snapshot only after it has sent the last one. So by its second write
     from now, what it says is newer than all that has been read so far. Trouble that every
-    process in it still shows then did exist at one moment.
+    process in it still shows then did exist at one moment. So the first cards must have been read
+    after the records that show the trouble, and the last ones before.
     """
 
-    def __init__(self, sources: Mapping[str, Source], now: float) -> None:
+    def __init__(self, cards: Mapping[str, Card], now: float) -> None:
         self.since = self.last_seen = now
-        self._beats = {id: source.card.beat for id, source in sources.items()}
+        self.borne_out = False
+        self._beats = {id: card.beat for id, card in cards.items()}
 
     def confirmed(self, sources: Mapping[str, Source]) -> bool:
         beats = self._beats

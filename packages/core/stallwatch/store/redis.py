@@ -17,7 +17,7 @@ from stallwatch.store.base import Batch, Delta, Group, Lease, Progress, Receipt,
 
 PREFIX = f"stallwatch:{base.FORMAT}:"
 PATIENCE = 3.0
-READ_AT_ONCE = 20  # processes in one call, since Redis serves nobody else meanwhile
+READ_AT_ONCE = 100  # processes in one call, since Redis serves nobody else meanwhile
 
 _SCRIPT = files(__package__).joinpath("script.lua").read_text()
 
