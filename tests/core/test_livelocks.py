@@ -181,3 +181,15 @@ def test_a_fingerprint_survives_cycles_and_sees_into_records():
         == fingerprint([State(record(1))])
         != fingerprint([State(record(2))])
     )
+
+
+def test_polling_is_forgotten_once_real_progress_is_marked(simulate):
+    dog = simulate(stall_after=30)
+    with dog.run("r") as run:
+        for number in range(100):
+            with run.step("check", input=number if number > 5 else 0) as step:
+                step.output = "pending"
+                dog.advance(1)
+            if number == 5:
+                run.progress()
+    assert not dog.opened

@@ -379,9 +379,15 @@ def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(w
                         over=lambda step=step: step.closed,
                     )
                     dog.cases.take(finding, scene)
-                    dog.cases.advance(scene)
+                    dog.look()
             job.result()
     finally:
         sys.setswitchinterval(interval)
     assert len(outcomes) == 1000
     assert set(outcomes) == {"finished", "replaced"}
+
+
+async def test_a_plain_function_that_returns_a_coroutine_is_watched_as_it_is_awaited(watch):
+    pauses = iter([60, 0])
+    dog = watch(stall_after=LIMIT, on_stall="retry")
+    assert await watched(lambda: asyncio.sleep(next(pauses), "done"), watchdog=dog)() == "done"

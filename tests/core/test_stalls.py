@@ -180,3 +180,32 @@ def test_an_incident_holds_no_content_and_no_terminal_codes(simulate):
     assert "\x1b" not in str(incident)
     assert len(str(incident)) < 1000
     assert json.loads(incident.to_json())["version"] == 1
+
+
+def test_lost_time_neither_opens_an_incident_nor_resolves_one(simulate):
+    dog = simulate(stall_after=10)
+    with dog.run("stuck"):
+        dog.advance(11)
+        with dog.run("fine") as fine:
+            fine.outer.pauses -= 1
+            dog.clock.now += 3600
+            dog.discount(3600, dog.clock.now)
+            dog.advance(9)
+            assert [(each.run, each.status) for each in dog.opened + dog.resolved] == [("stuck", "open")]
+
+
+def test_threads_that_spin_on_every_core_do_not_stop_the_clock(tmp_path):
+    source = """
+        import os, stallwatch, threading
+        go = threading.Event()
+        def spin():
+            go.wait()
+            while True:
+                pass
+        with stallwatch.Watchdog(stall_after=2, on_incident=lambda _: os._exit(7)).run("r") as run:
+            for _ in range(12):
+                threading.Thread(target=run.step("spin").call, args=(spin,), daemon=True).start()
+            go.set()
+            threading.Event().wait()
+    """
+    assert run_program(tmp_path, source).returncode == 7

@@ -82,11 +82,11 @@ class Cases:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self.open: list[Case] = []
-        self._stopper = Stopper()
+        self.stopper = Stopper()
 
     @property
     def pending(self) -> bool:
-        return bool(self.open or self._stopper.orders)
+        return bool(self.open or self.stopper.orders)
 
     def take(self, finding: Finding, scene: Scene) -> Case:
         from stallwatch.diagnosis.incidents import diagnose
@@ -115,7 +115,7 @@ class Cases:
                 run, scene, "cancelled", f'Cancelled: "{plain(run.name)}" was told to stop'
             )
             finding.over = lambda: False
-            self._stopper.add(plans.abort(self.take(finding, scene), run))
+            self.stopper.add(plans.abort(self.take(finding, scene), run))
 
     def dump(self, run: Run, scene: Scene) -> Incident:
         from stallwatch.diagnosis.incidents import diagnose
@@ -123,15 +123,16 @@ class Cases:
         summary = f'"{plain(run.name)}" last made progress {scene.now - run.moved:.1f}s ago'
         return replace(diagnose(_overview(run, scene, "dump", summary), scene), advice="")
 
-    def advance(self, scene: Scene) -> None:
+    def treat(self, scene: Scene) -> None:
         for case in self.open:
             for finding in [each for each in case.untreated if each.ripe()]:
                 case.untreated.remove(finding)
                 with guarded("planning a recovery"):
                     for order in plans.for_finding(case, finding, scene):
-                        self._stopper.add(order)
-        self._stopper.advance(scene)
-        self.open = [case for case in self.open if not self._resolves(case, scene.now)]
+                        self.stopper.add(order)
+
+    def resolve(self, now: float) -> None:
+        self.open = [case for case in self.open if not self._resolves(case, now)]
 
     def _resolves(self, case: Case, now: float) -> bool:
         over = True

@@ -31,7 +31,8 @@ class Process:
         self._owing: list[Watchdog] = []  # those with work left, which must not be collected
         self._hooked = False
         self._reset()
-        os.register_at_fork(after_in_child=self._after_fork) if hasattr(os, "fork") else None
+        if hasattr(os, "fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def _reset(self) -> None:
         self._thread: threading.Thread | None = None
@@ -92,7 +93,7 @@ class Process:
             return list(self._watchdogs)
 
     def _run(self) -> None:
-        last, spent = time.monotonic(), time.thread_time()
+        last, spent, skipped = time.monotonic(), time.process_time(), False
         while True:
             self._asleep = True  # before the check, so that a run that opens after it wakes us
             self._owing = [each for each in self._all() if each.threaded and each.busy]
@@ -101,13 +102,19 @@ class Process:
                 self._alarm.wait(TICK)
             else:
                 self._alarm.wait()
-                last = time.monotonic()
+                last, spent = time.monotonic(), time.process_time()
             self._alarm.clear()
-            now, working = time.monotonic(), time.thread_time() - spent
-            lost = now - last - TICK - working
+            now, working = time.monotonic(), time.process_time() - spent
+            elapsed, last, spent = now - last, now, spent + working
+            lost = elapsed - TICK - working
             with guarded("looking at the runs"):
-                self._tick(now, now - last if stopped_in_debugger() else lost * (lost > LOST_TIME))
-            last, spent = now, spent + working
+                if stopped_in_debugger():
+                    self._tick(now, elapsed)
+                elif lost > LOST_TIME:
+                    self._tick(now, lost)
+                # Late, but busy: the GIL was held. Other threads get a tick to show that they live.
+                elif not (skipped := elapsed > TICK + LOST_TIME and not skipped):
+                    self._tick(now, 0.0)
 
     def _tick(self, now: float, lost: float) -> None:
         if lost and self.main_ended is not None:

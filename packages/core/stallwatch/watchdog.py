@@ -114,7 +114,8 @@ class Watchdog:
         deadline = time.monotonic() + timeout
         if self._lock.acquire(timeout=timeout):
             try:
-                self._look([run for run in list(self.runs) if run.loops or run.dead_ends])
+                scene = self._detect([r for r in list(self.runs) if r.loops or r.dead_ends])
+                self.cases.resolve(scene.now)
             finally:
                 self._lock.release()
         return self.delivery.flush(deadline)
@@ -176,15 +177,17 @@ class Watchdog:
         """Run the detectors over the runs that are due, and move recoveries along."""
         with self._lock:
             now = self.clock() if now is None else now
-            self._look([run for run in list(self.runs) if run.due <= now], now)
+            scene = self._detect([run for run in list(self.runs) if run.due <= now], now)
+            self.cases.stopper.advance(scene)
+            self.cases.resolve(scene.now)
 
     def look_now(self, run: Run) -> None:
         """From one of the run's own threads: have recovery act on the run before it goes on."""
         if self.settings.on_stall.recovers:
             with self._lock:
-                self._look([run])
+                self._detect([run])
 
-    def _look(self, runs: list[Run], now: float | None = None) -> None:
+    def _detect(self, runs: list[Run], now: float | None = None) -> Scene:
         for run in runs:
             run.due = inf  # first, so that a step that moves during the look asks for another
         closed = [self._closing.popleft() for _ in range(len(self._closing))]
@@ -194,15 +197,17 @@ class Watchdog:
             for finding in findings:
                 with guarded("opening an incident"):
                     self.cases.take(finding, scene)
-        self.cases.advance(scene)
+        self.cases.treat(scene)
+        return scene
 
     def discount(self, seconds: float, now: float) -> None:
         """So many seconds have passed in which the program was not allowed to run."""
         for run in list(self.runs):
-            run.moved = min(run.moved + seconds, now)
+            if not run.cases:  # a time that moves on would pass for work that has resumed
+                run.moved = min(run.moved + seconds, now)
             for wait in list(run.waits):
                 wait.since = min(wait.since + seconds, now)
-            for step in list(run.steps):
+            for step in [step for step in list(run.steps) if step.case is None]:
                 step.alive = min(step.alive + seconds, now)
                 step.started = min(step.started + seconds, now)
                 if step.excused < now:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
+from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
 from stallwatch.live.steps import Step, current
@@ -46,7 +47,12 @@ def watched(
         return Step(title, parent, "tool", None, given)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return begin(args, kwargs).call(fn, *args, **kwargs)
+        result = begin(args, kwargs).call(fn, *args, **kwargs)
+        return finish([result], args, kwargs) if type(result) is CoroutineType else result
+
+    async def finish(made: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a plain function that returns a coroutine, as many decorators do."""
+        return await begin(args, kwargs).acall(lambda: made.pop() if made else fn(*args, **kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
         return await begin(args, kwargs).acall(fn, *args, **kwargs)

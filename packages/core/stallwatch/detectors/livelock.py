@@ -21,7 +21,7 @@ _ADVICE = {
 def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
     for run in (*scene.runs, *scene.closed):
         for loop in run.loops:
-            if loop.reported or loop.polling:
+            if not loop.is_owed:
                 continue
             loop.reported = True
             # A loop inside a lap of a loop that is known is the same trouble.

@@ -53,6 +53,7 @@ class Loop:
     period: int = 1
     laps: float = LAPS
     polling: bool = False
+    book: Laps | None = None  # where a cycle was found; progress makes the scope start a new one
     where: str | None = field(default_factory=lambda: innermost_own_line(sys._getframe()))
     seen: float = -inf  # the latest repeat
     strays: int = 0  # new steps since then
@@ -61,13 +62,19 @@ class Loop:
 
     def __post_init__(self) -> None:
         run = self.scope.run
-        run.loops = (*[loop for loop in run.loops if not (loop.ended and loop.reported)], self)
+        run.loops = (*[loop for loop in run.loops if not loop.over or loop.is_owed], self)
         self.seen = run.clock()
         run.look_by(-inf)
 
     @property
     def over(self) -> bool:
-        return self.ended or self.scope.closed
+        replaced = self.book is not None and self.book is not self.scope.laps
+        return self.ended or self.scope.closed or replaced
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a report of it is still to come."""
+        return not self.reported and not self.polling
 
     def advance(self, laps: float) -> None:
         before, self.laps = self.laps, laps
@@ -157,7 +164,7 @@ def _note_repeat(laps: Laps, scope: Step, now: float) -> None:
     polling = slow and period > 0 and all(lap.verdict != "failed" for lap in members)
     names = list(dict.fromkeys(lap.names for lap in members))
     since = now - (ends[0] - ends[2])
-    laps.loop = Loop(scope, "cycle", names, since, period=len(members), polling=polling)
+    laps.loop = Loop(scope, "cycle", names, since, period=len(members), polling=polling, book=laps)
     if polling:  # the first laps looked like progress when they ended
         run = scope.run
         if all(step in scope.lineage() for step in list(run.steps)):

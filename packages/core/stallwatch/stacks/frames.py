@@ -67,6 +67,8 @@ def is_users(frame: FrameType) -> bool:
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    if sys.prefix != sys.base_prefix:
+        folders.append(paths["scripts"])
     folders += [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
     return tuple(sorted({os.path.join(folder, "") for folder in folders}, key=len, reverse=True))
 

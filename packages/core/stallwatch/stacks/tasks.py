@@ -151,7 +151,9 @@ def _timeout(coroutines: list[Any], frames: list[FrameType]) -> object:
 
 def is_steps_own(timer: Any) -> bool:
     """A timeout around a whole run doesn't make a deadlock in it any less of one."""
-    step = timer._context.get(CURRENT)
+    if (context := getattr(timer, "_context", None)) is None:
+        return True  # uvloop doesn't say whose it is
+    step = context.get(CURRENT)
     return step is not None and not step.closed
 
 
