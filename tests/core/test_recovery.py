@@ -331,6 +331,7 @@ def test_a_healthy_step_keeps_its_thread_and_its_context(watch):
 
 def test_ctrl_c_and_the_programs_signal_handlers_still_work(watch):
     dog, handled = watch(on_stall="retry"), []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(1))
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
@@ -10,7 +9,7 @@ from stallwatch.durations import spoken
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import plain
 from stallwatch.process import process
-from stallwatch.recovery.threads import is_released
+from stallwatch.recovery.threads import holding_exit
 
 
 class ExitHang:
@@ -23,7 +22,7 @@ class ExitHang:
         if ended is None or self._reported or watchdog is not process.latest or watchdog.runs:
             return
         since = max(ended, watchdog.last_progress)
-        holding = _holding()
+        holding = holding_exit()
         # In a server, runs start on the threads that are left.
         serving = process.serving or any(thread in process.hosts for thread in holding)
         if scene.now < since + scene.settings.stall_after or serving or not holding:
@@ -40,10 +39,5 @@ class ExitHang:
             culprits=[thread_culprit(thread, scene) for thread in holding],
             quiet_for=scene.now - ended,
             advice="stop the thread before main returns, or start it with daemon=True",
-            over=lambda: not _holding(),
+            over=lambda: not holding_exit(),
         )
-
-
-def _holding() -> list[threading.Thread]:
-    others = (t for t in threading.enumerate() if t is not threading.main_thread())
-    return [t for t in others if not t.daemon and not is_released(t)]

@@ -143,10 +143,17 @@ def _replace_worker(job: PoolJob) -> None:
 def _release(thread: Any) -> None:
     """Make a thread count as ended, for `join` and for the interpreter's exit."""
     with guarded("letting go of a thread"), suppress(RuntimeError):
-        if hasattr(thread, "_handle"):  # 3.13
-            thread._handle._set_done()
+        if handle := getattr(thread, "_handle", None) or getattr(thread, "_os_thread_handle", None):
+            handle._set_done()
+            # From 3.13 on, exit waits on a list in C that a thread leaves only by really ending.
+            threading._thread_shutdown = _join_the_rest  # type: ignore[attr-defined]
         elif (lock := thread._tstate_lock) is not None:
             lock.release()
+
+
+def _join_the_rest() -> None:
+    while holding := holding_exit():
+        holding[0].join()
 
 
 def release_abandoned() -> None:
@@ -154,5 +161,7 @@ def release_abandoned() -> None:
         _release(thread)
 
 
-def is_released(thread: threading.Thread) -> bool:
-    return thread in _abandoned
+def holding_exit() -> list[threading.Thread]:
+    """The threads that the process will wait for."""
+    others = (t for t in threading.enumerate() if t is not threading.main_thread())
+    return [t for t in others if not t.daemon and t not in _abandoned and t.is_alive()]
