@@ -41,10 +41,18 @@ def main():
     burners = [subprocess.Popen([sys.executable, "-c", BURN]) for _ in range(os.cpu_count())]
     wrong = []
     for healthy, hangs, threads in ((10_000, 0, 16), (2000, 1000, 64)):
-        healthy, hangs, start = int(healthy * options.scale), int(hangs * options.scale), time.time()
+        healthy, hangs, start = (
+            int(healthy * options.scale),
+            int(hangs * options.scale),
+            time.time(),
+        )
         found = soak(healthy, hangs, seed=options.seed, stall_after=10, threads=threads)
         took = time.time() - start
-        print(*found, f"{healthy} healthy, {hangs} hangs: {len(found)} wrong in {took:.0f} s", sep="\n")
+        print(
+            *found,
+            f"{healthy} healthy, {hangs} hangs: {len(found)} wrong in {took:.0f} s",
+            sep="\n",
+        )
         wrong += found
     for burner in burners:
         burner.kill()

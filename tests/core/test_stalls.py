@@ -191,7 +191,9 @@ def test_lost_time_neither_opens_an_incident_nor_resolves_one(simulate):
             dog.clock.now += 3600
             dog.discount(3600, dog.clock.now)
             dog.advance(9)
-            assert [(each.run, each.status) for each in dog.opened + dog.resolved] == [("stuck", "open")]
+            assert [(each.run, each.status) for each in dog.opened + dog.resolved] == [
+                ("stuck", "open")
+            ]
 
 
 def test_threads_that_spin_on_every_core_do_not_stop_the_clock(tmp_path):

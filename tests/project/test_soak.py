@@ -21,7 +21,9 @@ def fail(*args, **kwargs):
 @pytest.mark.faults
 def test_broken_plugins_and_a_full_disk_change_no_result():
     hooks = ("start", "detect", "opened", "incident", "flush", "stop")
-    plugin = type("Broken", (), {f"stallwatch_{name}": hookimpl(lambda self: fail()) for name in hooks})
+    plugin = type(
+        "Broken", (), {f"stallwatch_{name}": hookimpl(lambda self: fail()) for name in hooks}
+    )
     options = {"plugins": [plugin()], "incident_log": "/dev/full"}
     assert soak(10, 10, seed=3, stall_after=4, threads=20, **options) == []
 

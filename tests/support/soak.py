@@ -59,7 +59,9 @@ class Job:
     def __init__(self, shape, watchdog=None, hang=False):
         self.dice, self.watchdog = random.Random(shape), watchdog
         self.size = self.dice.randint(2, 5)
-        self.stuck_piece = self.dice.randrange(self.size) if hang else self.dice.randrange(self.size) + 99
+        self.stuck_piece = (
+            self.dice.randrange(self.size) if hang else self.dice.randrange(self.size) + 99
+        )
         self.style = self.dice.randrange(60)
         self.stuck_run = None
         self.started = []
@@ -102,12 +104,18 @@ def graph_program(job):
     is_async = mode.startswith("a") and job.dice.random() < 0.7
     builder = StateGraph(Totals).add_node("work", async_node if is_async else node)
     if fans_out:
-        builder.add_conditional_edges(START, lambda _: [Send("work", {"piece": n}) for n in range(job.size)])
+        builder.add_conditional_edges(
+            START, lambda _: [Send("work", {"piece": n}) for n in range(job.size)]
+        )
     else:
         builder.add_edge(START, "work")
-        builder.add_conditional_edges("work", lambda s: END if len(s["totals"]) == job.size else "work")
+        builder.add_conditional_edges(
+            "work", lambda s: END if len(s["totals"]) == job.size else "work"
+        )
     graph = graphs.line_of(Totals, ("inner", builder.compile())) if nests else builder.compile()
-    return graphs.run(graph, {"totals": []}, graphs.config(job.watchdog) if job.watchdog else {}, mode)
+    return graphs.run(
+        graph, {"totals": []}, graphs.config(job.watchdog) if job.watchdog else {}, mode
+    )
 
 
 @dataclass
@@ -126,7 +134,9 @@ def runtime_program(job):
     class Boss(core.RoutedAgent):
         @core.rpc
         async def plan(self, message: Piece, ctx: core.MessageContext) -> list:
-            sends = (self.send_message(Piece(n), core.AgentId("worker", str(n))) for n in range(job.size))
+            sends = (
+                self.send_message(Piece(n), core.AgentId("worker", str(n))) for n in range(job.size)
+            )
             return await asyncio.gather(*sends) if fans_out else [await send for send in sends]
 
     async def main():
@@ -149,9 +159,19 @@ def team_program(job):
 
     def agent(piece):
         call = core.FunctionCall(str(piece), f'{{"piece": {piece}}}', "work")
-        reply = CreateResult(finish_reason="function_calls", content=[call], usage=RequestUsage(0, 0), cached=False)
-        info = ModelInfo(vision=False, function_calling=True, json_output=False, family="unknown", structured_output=False)
-        return AssistantAgent(f"agent{piece}", ReplayChatCompletionClient([reply], info), tools=[work])
+        reply = CreateResult(
+            finish_reason="function_calls", content=[call], usage=RequestUsage(0, 0), cached=False
+        )
+        info = ModelInfo(
+            vision=False,
+            function_calling=True,
+            json_output=False,
+            family="unknown",
+            structured_output=False,
+        )
+        return AssistantAgent(
+            f"agent{piece}", ReplayChatCompletionClient([reply], info), tools=[work]
+        )
 
     team = RoundRobinGroupChat([agent(piece) for piece in range(job.size)], max_turns=job.size)
     if job.watchdog:
@@ -197,7 +217,13 @@ def flow_program(job):
     return list(flow.state["totals"])
 
 
-PROGRAMS = [*[graph_program] * 4, *[runtime_program] * 2, *[team_program] * 2, crew_program, flow_program]
+PROGRAMS = [
+    *[graph_program] * 4,
+    *[runtime_program] * 2,
+    *[team_program] * 2,
+    crew_program,
+    flow_program,
+]
 
 
 def play(shape, watchdog=None, hang=False):

@@ -16,6 +16,7 @@ from stallwatch.live.laps import reads_as_failure
 from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Run, Step, current
 from stallwatch.live.streams import aiterate, closing_stream, iterate
 from stallwatch.recovery.threads import PASS_THROUGH
+from stallwatch.stacks.frames import innermost_own_line
 from stallwatch.watchdog import Watchdog, default_watchdog, existing_default
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "current",
     "fault",
     "guarded",
+    "innermost_own_line",
     "iterate",
     "latest",
     "mark_of",

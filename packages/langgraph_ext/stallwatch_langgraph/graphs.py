@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -221,6 +222,9 @@ def wrap_retry_check(original: Callable[..., bool]) -> Callable[..., bool]:
     def should_retry(*args: Any, **kwargs: Any) -> bool:
         if (node := current()) is not None:
             node.laps = None  # the framework's own retries are no livelock
+            if node.io is not None and (error := sys.exception()) is not None:
+                with guarded("noting a failed request"):
+                    node.io.failed(error)  # and add no attempts to a model call
         return original(*args, **kwargs)
 
     return should_retry

@@ -11,7 +11,7 @@ from stallwatch.incident import Culprit, Incident
 MAX_GROUPS = 5
 MAX_NAMES = 6
 
-_LENGTH_OF_TIME = re.compile(r"\b\d+(\.\ds|m \d\ds|h \d\dm)\b")
+_TIME_OR_ATTEMPT = re.compile(r"\b\d+(\.\ds|m \d\ds|h \d\dm)\b|(?<=attempt )\d+")
 
 
 def message(incident: Incident) -> str:
@@ -21,6 +21,8 @@ def message(incident: Incident) -> str:
 def title(incident: Incident) -> str:
     if incident.status == "resolved":
         after = "" if incident.lasted is None else f" after {spoken(incident.lasted)}"
+        if incident.kind == "breaker":
+            return f"Circuit breaker closed{after}"
         return f'Resolved{after}: the {incident.kind.replace("_", " ")} in "{incident.run}"'
     if incident.status == "escalated":
         return f'Escalated: recovery did not settle the {incident.kind} in "{incident.run}"'
@@ -56,7 +58,7 @@ def grouped(culprits: list[Culprit]) -> list[list[Culprit]]:
 
 def likeness(culprit: Culprit) -> tuple[str | None, ...]:
     """What culprits of one cause have in common, in one run or across many."""
-    return culprit.blocked_on, culprit.where, _LENGTH_OF_TIME.sub("", culprit.detail)
+    return culprit.blocked_on, culprit.where, _TIME_OR_ATTEMPT.sub("", culprit.detail)
 
 
 def _progress(incident: Incident) -> str:

@@ -42,6 +42,7 @@ def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
     culprit, advice = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3)), ""
     with guarded("reading a stack"):
         culprit, advice = _read(culprit, trail_of(step, scene.stacks), scene, step)
+    culprit = replace(culprit, where=culprit.where or step.run.called_at)
     tree = scene.tree(step.run)
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))

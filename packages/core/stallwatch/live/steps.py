@@ -396,9 +396,9 @@ class Run(Step):
     """One call by the user: the root of a tree of steps. Made by `Watchdog.run`."""
 
     __slots__ = (
-        "__weakref__", "_id", "_serial", "awaited", "cases", "clock", "completed", "dead_ends",
-        "due", "elsewhere", "error_type", "futures", "hints", "history", "humans", "idle",
-        "inherited", "loops", "model_time", "moved", "outer", "policies", "progressed",
+        "__weakref__", "_id", "_serial", "awaited", "called_at", "cases", "clock", "completed",
+        "dead_ends", "due", "elsewhere", "error_type", "futures", "hints", "history", "humans",
+        "idle", "inherited", "loops", "model_time", "moved", "outer", "policies", "progressed",
         "queue_depth", "settle", "steps", "waits", "watchdog",
     )  # fmt: skip
 
@@ -430,6 +430,7 @@ class Run(Step):
 
         # What an adapter may add.
         self.error_type: type[StallError] = StallError
+        self.called_at: str | None = None  # the user's line, for when no stack shows one
         self.queue_depth: Callable[[], int] | None = None
         self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
         self.futures: dict[Step, Any] = {}  # a step -> the future that its end completes

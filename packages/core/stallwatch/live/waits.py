@@ -52,7 +52,7 @@ class Activity(Protocol):
         """An incident's detail and advice, or None if this I/O has no part in a stall."""
 
     def failed(self, error: BaseException) -> None:
-        """The step is closing with this error."""
+        """The step is closing with this error, or its framework may run it again for it."""
 
     def abort(self) -> None:
         """Wake the thread that is blocked on this I/O. An interrupt is already pending on it."""

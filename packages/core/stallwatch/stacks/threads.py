@@ -61,6 +61,8 @@ def read_thread(frames: list[FrameType]) -> Block:
         http, networked = in_http(tail), module_of(tail[-1]) in ("socket", "ssl")
         if networked or (http and block and block.kind == "socket"):
             return socket_block(socket_near(tail) or (block.subject if block else None), http=http)
+        if http:  # between two reads of a reply that drips, which is no computing
+            return Block("http", "reads an HTTP reply")
     return block or Block()
 
 

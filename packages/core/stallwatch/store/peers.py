@@ -33,7 +33,7 @@ def _excuses(parts: Iterable[Part]) -> Iterator[float]:
     """Until when each step is meant to be quiet. That holds off the whole run's limit."""
     for source, record in parts:
         for step in record.steps:
-            if step.paused and (not step.parked or step.parent is None):
+            if step.paused and (not step.parked or len(record.steps) == 1):
                 yield inf
             if step.excused is not None:
                 yield step.excused + source.offset
