@@ -63,7 +63,7 @@ class Monitor(Watchdog):
         while not until():
             with guarded("polling the store"):
                 self.poll()
-            time.sleep(POLL)
+            time.sleep(max(self._polled + POLL - time.monotonic(), 0.0))
 
     def poll(self, elapsed: float | None = None) -> None:
         """Read the store and look at it. `elapsed` stands in for the time since the last poll."""
