@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from stallwatch.adapter import Seams
+from stallwatch.guard import warn_once
 
 seams = Seams("autogen")
 
@@ -34,6 +35,20 @@ def has_tasks(runtime: object) -> bool:
 
 def queued_in(queue: object) -> list[Any]:
     return list(seams.read(queue, "_queue", "noticing discarded messages") or ())
+
+
+def reply_future(worker: object, request_id: str) -> Any:
+    pending = seams.read(worker, "_pending_requests", "finding deadlocks between workers")
+    return pending and pending.get(request_id)
+
+
+def has_method(kind: type, name: str, feature: str) -> bool:
+    """For a class that is still being defined, and so can't be looked up in its module."""
+    place = f"{kind.__name__}.{name}"
+    seams.found[place] = found = hasattr(kind, name)
+    if not found:
+        warn_once(f"this version of autogen has no {place}, so {feature} won't work")
+    return found
 
 
 def runtime_of(team: object) -> Any:

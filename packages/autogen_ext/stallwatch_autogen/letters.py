@@ -32,6 +32,7 @@ class Post:
         self.intercepting: str | None = None  # the intervention handler that has a message
         self.sending: dict[Step, Overlap] = {}
         self.chains: WeakValueDictionary[Step, Chain] = WeakValueDictionary()
+        self.survey: Any = None
         self.untold: BaseException | None = None  # why a run with no caller was stopped
 
     @staticmethod
@@ -122,13 +123,14 @@ class Chain:
 
 class Letter:
     __slots__ = (
-        "awaited", "chain", "future", "generation", "handler", "mark", "message", "name",
+        "alias", "awaited", "chain", "future", "generation", "handler", "mark", "message", "name",
         "overlap", "parent", "post", "taken", "tally", "team",
     )  # fmt: skip
 
     def __init__(self, post: Post, mark: marks.Mark | None, message: object, name: str) -> None:
         self.post, self.mark, self.message = post, mark, message
         self.name = name  # of a recipient or a topic
+        self.alias: str | None = None  # the name that another process awaits its handler by
         self.parent: Step | None = None  # None until a publish from outside is taken off the queue
         self.tally: Tally | None = None
         self.team: Any = None  # the team's run, if this is one of a team's own messages
@@ -157,6 +159,11 @@ class Letter:
         self.parent = run
         self.tally = errand = Errand(run, self.post)
         return errand
+
+    def open_apart(self) -> None:
+        """A run with no caller. Not in the dispatcher's context, which is its starter's."""
+        errand = self.open_run() if CURRENT.get() is None else Context().run(self.open_run)
+        errand.run.parked = True
 
     def follow(self, parent: Step, *, awaited: bool) -> None:
         """Make this letter part of the work of an open step."""
@@ -194,9 +201,7 @@ class Letter:
             self.awaited, self.generation = False, 0
             if marks.watchdog_of(self.mark) is None:
                 return False
-        # Not in the dispatcher's context, which is that of whoever started it.
-        errand = self.open_run() if CURRENT.get() is None else Context().run(self.open_run)
-        errand.run.parked = True
+        self.open_apart()
         return True
 
     def finish(self) -> None:
@@ -245,7 +250,7 @@ class Handler(Step):
     def __init__(self, letter: Letter, parent: Step, agent: str, message: object) -> None:
         if parent.depth:
             parent = _nearest_open(parent)
-        Step.__init__(self, agent, parent, "handler", agent, message)
+        Step.__init__(self, letter.alias or agent, parent, "handler", agent, message)
         self.post, self.chain, self.generation = letter.post, letter.chain, letter.generation
         self.detached = not letter.awaited
         self.compared = letter.awaited

@@ -50,9 +50,9 @@ def _address(runtime: Any, message: object, to: Any, *, awaited: bool) -> Letter
         return None
 
 
-def wrap_send(original: Method) -> Method:
+def wrap_send(original: Method, address: Callable[..., Letter | None] = _address) -> Method:
     async def send_message(self: Any, message: Any, recipient: Any, **options: Any) -> Any:
-        letter = _address(self, message, recipient, awaited=True)
+        letter = address(self, message, recipient, awaited=True)
         if letter is None:
             return await original(self, message, recipient, **options)
         errand = letter.open_run() if letter.parent is None else None
@@ -73,8 +73,7 @@ def wrap_send(original: Method) -> Method:
                 sender.parked, sender.task, sender.thread = True, None, None
                 if CURRENT.get() is sender:  # not so while this coroutine is being collected
                     CURRENT.reset(token)
-            if letter.future is None:  # it never reached the queue
-                POSTING.set(None)
+            POSTING.set(None)
             sender.run.hints.pop(sender, None)
             letter.finish()
 
@@ -176,11 +175,11 @@ def wrap_on_message(original: Method) -> Method:
 def wrap_factory(original: Method) -> Method:
     """An agent is made when its first message comes, and that can hang too."""
 
-    async def make_agent(self: Any, factory: Any, agent_id: Any) -> Any:
+    async def make_agent(self: Any, agent_factory: Any, agent_id: Any) -> Any:
         letter = DELIVERING.get()
         parent = None if letter is None or letter.team is not None else letter.parent
         with nullcontext() if parent is None else Aside("factory", parent, "setup", agent_id.type):
-            agent = await original(self, factory, agent_id)
+            agent = await original(self, agent_factory, agent_id)
         with guarded("wrapping an agent"):  # it has to follow a protocol, not to be a `BaseAgent`
             wrap_methods(type(agent), {"on_message": wrap_on_message})
         return agent
@@ -196,6 +195,8 @@ def wrap_stop_when_idle(original: Method) -> Method:
         post = Post.of(self)
         if (step := current()) is not None:
             await _drain(original, post, step)
+            if teams.around(step, self) is None:
+                step.heartbeat()  # raises if the handlers ended because this run was stopped
         elif (watchdog := marks.watchdog_of(marks.mark_on(self))) is not None:
             with watchdog.run("stop_when_idle") as run, run.paused():  # handlers have their own
                 run.queue_depth = post.depth

@@ -175,7 +175,7 @@ def wrap_pause(act: Callable[[TeamRun], None]) -> Callable[[Method], Method]:
 
 
 def _wrap_manager(kind: type) -> None:
-    if internals.seams.read(kind, "_apply_termination_condition", "finding dead ends"):
+    if internals.has_method(kind, "_apply_termination_condition", "finding dead ends"):
         wrap_methods(kind, {"_apply_termination_condition": _wrap_termination})
     wrap_methods(kind, {"select_speaker": as_step(_selection)})
 
