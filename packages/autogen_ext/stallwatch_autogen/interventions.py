@@ -42,7 +42,7 @@ def _claim(post: Post, handlers: list[Any]) -> list[Any]:
         marker.mark.put_on(post.runtime)
     if handlers is not post.given and not any(map(_is_inert, handlers)):
         return handlers
-    post.given, post.known = handlers, list(handlers)
+    post.given, post.known = handlers, handlers[:]
     return [each for each in handlers if not _is_inert(each)]
 
 

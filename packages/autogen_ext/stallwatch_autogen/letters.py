@@ -37,9 +37,9 @@ class Post:
 
     @staticmethod
     def of(runtime: object) -> Post:
-        post: Post | None = vars(runtime).get(_POST)
+        post: Post | None = getattr(runtime, _POST, None)
         if post is None:
-            post = vars(runtime)[_POST] = Post(runtime)
+            setattr(runtime, _POST, post := Post(runtime))
         return post
 
     def depth(self) -> int:

@@ -26,7 +26,7 @@ class Mark:
         return self
 
     def put_on(self, target: object) -> None:
-        vars(target)[_MARK] = self
+        object.__setattr__(target, _MARK, self)  # an agent may be a pydantic model
 
     def id_for(self, subject: object) -> Any:
         if not callable(self.run_id):
@@ -37,7 +37,7 @@ class Mark:
 
 
 def mark_on(target: object) -> Mark | None:
-    mark: Mark | None = vars(target).get(_MARK)
+    mark: Mark | None = getattr(target, _MARK, None)
     return mark
 
 
