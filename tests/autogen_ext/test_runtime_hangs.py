@@ -285,6 +285,19 @@ async def test_messages_that_go_round_are_a_livelock(watch, act):
     assert "pong" in incident.cycle
 
 
+async def test_sends_that_nest_for_ever_on_new_data_never_finish_a_step_and_so_stall(watch):
+    async def deeper(agent, number):
+        await asyncio.sleep(0.01)
+        return await agent.ask(other(agent), number + 1)
+
+    watchdog = watch(stall_after=0.5, on_stall="abort")
+    async with nothing_left(watchdog):
+        runtime = await runtime_of(watchdog, ping=deeper, pong=deeper)
+        with pytest.raises(StallError, match="no progress"):
+            await runtime.send_message(0, agent_id("ping"))
+        await runtime.stop_when_idle()
+
+
 async def test_cancel_stops_the_run_of_one_id_from_another_thread(watch):
     watchdog, release = watch(), asyncio.Event()
 

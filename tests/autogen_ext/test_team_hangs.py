@@ -246,6 +246,12 @@ async def test_the_managers_own_work_can_be_the_culprit(watch, part):
     assert said(await team.run(task="Again."))[-1] == "buyer 1"
 
 
+async def test_a_fallback_can_choose_the_speaker(watch):
+    watchdog = watch(stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "idler"))
+    team = team_of(SelectorGroupChat, Speaker("buyer"), selector_func=never)
+    assert said(await watched(team, watchdog).run(task="Order."))[-1] == "idler 1"
+
+
 async def test_a_hang_is_noticed_while_the_reader_is_away(watch):
     watchdog = watch(stall_after=0.3, on_stall="abort")
     team = watched(team_of(RoundRobinGroupChat, Speaker("buyer", hangs_once("ok"))), watchdog)

@@ -11,7 +11,7 @@ from typing import Any
 
 from stallwatch import StallError, Step
 from stallwatch.adapter import CURRENT, aiterate, current, guarded, reads_as_failure
-from stallwatch_autogen import internals
+from stallwatch_autogen import internals, values
 from stallwatch_autogen.families import as_step, belongs_to
 from stallwatch_autogen.letters import is_stopped
 from stallwatch_autogen.turns import Start, Turn
@@ -136,6 +136,7 @@ def model_step(client: Any, messages: Any, *rest: Any, **options: Any) -> Step |
     parent = current()
     if parent is None or parent.kind == "model":  # a cache around a client, say
         return None
+    values.register_models()
     step = Step(internals.model_name(client), parent, "model", None, messages)
 
     def adopt(value: object) -> CreateResult:

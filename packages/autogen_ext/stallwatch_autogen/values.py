@@ -18,7 +18,10 @@ def register_core() -> None:
     compare_by(FunctionCall, lambda call: (call.name, call.arguments))
 
 
-def register_models(models: Any) -> None:
+@cache
+def register_models() -> None:
+    from autogen_core import models
+
     for kind in (
         models.SystemMessage,
         models.UserMessage,

@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import cache
 from importlib.util import find_spec
 
-import wrapt
-
 from stallwatch_autogen import calls, interventions, runtime, teams, turns, values, workers
 from stallwatch_autogen.families import (
     Wrapper,
@@ -79,7 +77,6 @@ def _wrap_component(kind: type) -> None:
 def put_in_place() -> None:
     """Wrap what is imported, and the rest as it comes. Loads nothing beyond `autogen_core`."""
     values.register_core()
-    wrapt.register_post_import_hook(values.register_models, "autogen_core.models")
     seams.wrap(f"{_RUNTIME}.__init__", "finding StallwatchIntervention", interventions.wrap_init)
     feature = "watching sends and publishes"
     agents = seams.get("autogen_core:BaseAgent", feature)
