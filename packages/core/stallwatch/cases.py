@@ -121,7 +121,7 @@ class Cases:
         from stallwatch.diagnosis.incidents import diagnose
 
         summary = f'"{plain(run.name)}" last made progress {scene.now - run.moved:.1f}s ago'
-        return replace(diagnose(_overview(run, scene, "dump", summary), scene), advice="")
+        return diagnose(_overview(run, scene, "dump", summary), scene)
 
     def treat(self, scene: Scene) -> None:
         for case in self.open:

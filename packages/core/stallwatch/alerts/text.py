@@ -30,7 +30,7 @@ def title(incident: Incident) -> str:
 
 
 def body(incident: Incident) -> list[str]:
-    done = [f"Recovery: {', '.join(incident.actions)}."] if incident.actions else []
+    done = [f"Recovery: {', '.join(_counted(incident.actions))}."] if incident.actions else []
     if incident.status == "resolved":
         return [line for line in (incident.outcome, *done) if line]
     lines = [incident.outcome, *done, incident.summary] if incident.status == "escalated" else []
@@ -91,8 +91,11 @@ def _names(paths: list[list[str]]) -> str:
     while len(paths) > 1 and all(len(path) > 1 and path[-1] == paths[0][-1] for path in paths):
         tail.insert(0, paths[0][-1])
         paths = [path[:-1] for path in paths]
-    counts = Counter(" → ".join(path) for path in paths)
-    names = [name if count == 1 else f"{name} ×{count}" for name, count in counts.items()]
+    names = _counted([" → ".join(path) for path in paths])
     if len(names) > MAX_NAMES:
         names[MAX_NAMES:] = [f"{len(names) - MAX_NAMES} more"]
     return " → ".join([", ".join(names), *tail])
+
+
+def _counted(texts: list[str]) -> list[str]:
+    return [text if count == 1 else f"{text} ×{count}" for text, count in Counter(texts).items()]

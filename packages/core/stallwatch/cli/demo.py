@@ -15,7 +15,6 @@ from typing import Any
 import click
 
 from stallwatch import Incident, StallError, Watchdog
-from stallwatch.guard import log
 
 _OFFLINE = {
     "CREWAI_DISABLE_TELEMETRY": "true",
@@ -37,8 +36,7 @@ def command() -> None:
     for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOTIFLY_"))]:
         del os.environ[name]  # nobody is paged for a demo
     os.environ.update(_OFFLINE)
-    log.addHandler(logging.NullHandler())
-    log.propagate = False
+    logging.disable(logging.CRITICAL)  # the alerts are shown below, without the frameworks' chatter
 
     with _scene("One of five workers never reports back", "LangGraph", "retry") as (demo, dog):
         finished = demo.five_workers(dog)

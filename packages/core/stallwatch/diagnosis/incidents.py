@@ -24,7 +24,7 @@ def diagnose(finding: Finding, scene: Scene) -> Incident:
     if not culprits:
         read = [step_culprit(step, scene) for step in finding.steps[:MAX_CULPRITS]]
         culprits = [culprit for culprit, _ in read]
-        if not advice and read:
+        if not advice and read and finding.kind in ("stall", "deadlock"):
             advice = _deadlock_advice(culprits) if finding.kind == "deadlock" else read[0][1]
     incident = Incident(
         kind=finding.kind,
