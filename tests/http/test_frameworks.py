@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -95,7 +96,9 @@ def agents(request):
     [(does.refuse(500), "says no"), (does.refuse(429), "says no"), (does.silence, "first_byte")],
     ids=["500", "429", "silence"],
 )
-def test_attempts_is_the_total_under_each_framework(watch, server, agents, reply, said, monkeypatch):
+def test_attempts_is_the_total_under_each_framework(
+    watch, server, agents, reply, said, monkeypatch
+):
     if agents is crewai_agents:
         retry = pytest.importorskip("crewai.llms.retry")
         monkeypatch.setattr(retry, "get_retry_delay_seconds", lambda **_: 0.01)
@@ -119,21 +122,27 @@ def test_eight_agents_on_keep_alives_all_return_and_open_the_breaker(watch, serv
 
 
 @pytest.mark.parametrize("awaited", [False, True])
-@pytest.mark.parametrize("retrier", ["node", "runnable"])
+@pytest.mark.parametrize("retrier", ["node", "runnable", "node around the SDK"])
 def test_langgraphs_retries_add_no_request(watch, server, retrier, awaited):
     llm, options = chat_model(server), {}
     from langgraph.types import RetryPolicy
 
-    if retrier == "node":
-        options["retry_policy"] = RetryPolicy(initial_interval=0.01, jitter=False)
-    else:
+    if retrier == "runnable":
         llm = llm.with_retry(wait_exponential_jitter=False)
+    else:
+        options["retry_policy"] = RetryPolicy(initial_interval=0.01, jitter=False)
+    if retrier == "node around the SDK":
+        ask = partial(
+            (llm.async_client if awaited else llm.client).create, model=MODEL, messages=[]
+        )
+    else:
+        ask = partial(llm.ainvoke if awaited else llm.invoke, "Hello")
 
     async def anode(state):
-        await llm.ainvoke("Hello")
+        await ask()
 
     server.play(does.refuse(500))
-    node = anode if awaited else lambda state: llm.invoke("Hello")
+    node = anode if awaited else lambda state: ask()
     with pytest.raises(Exception, match="says no"):
         run_graph(watch(http=HttpLimits(attempts=2)), [node], awaited=awaited, **options)
     assert len(server.requests) == 2

@@ -41,6 +41,8 @@ class Call:
         if call is None or call.target.mark != target.mark:
             return Call(target)
         call.target, call.raised = target, None
+        if not target.sdk_retries:  # a framework may have done other work in between
+            call.began = time.monotonic()
         return call
 
     def remember(self, traffic: Traffic | None) -> None:

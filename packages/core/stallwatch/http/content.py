@@ -20,6 +20,7 @@ _PREAMBLE = (
 _PING_EVENT = re.compile(rb"event:\s*" + _PING + rb"\s*", re.IGNORECASE)
 _BLANK_DATA = re.compile(rb'data:\s*(?:\{\s*\}|[\["]?' + _PING + rb'["\]]?)?\s*', re.IGNORECASE)
 # Quotes within JSON text are escaped, so these match structure and never what a model wrote.
+_TOKEN = re.compile(rb'"delta": ?(?:\{"content": ?)?"[^"]')  # the usual event, known at a glance
 _HOLLOW_TYPE = re.compile(rb'"type": ?"(?:' + _PING + rb"|" + _PREAMBLE + rb')"')
 _HOLLOW_DELTA = re.compile(rb'"delta": ?\{(?: ?(?:"role": ?"\w+"|"\w+": ?(?:""|null|\[\])),?)* ?\}')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
@@ -51,7 +52,7 @@ class Events:
 
 
 def _is_hollow(line: bytes) -> bool:
-    return bool(
+    return not _TOKEN.search(line) and bool(
         _BLANK_DATA.fullmatch(line)
         or _HOLLOW_DELTA.search(line)
         or _HOLLOW_TYPE.search(line)

@@ -28,7 +28,7 @@ class Traffic:
         self.exchanges: dict[Exchange, None] = {}
         self.streak: Streak | None = None
         self.last_call: Call | None = None  # the latest that failed here
-        self.failed_calls: dict[int, Call] = {}  # those of its children, by their mark
+        self.failed_calls: dict[int, Call] = {}  # by their mark
         self._answers: deque[int] = deque(maxlen=RECENT_ANSWERS)
         self._pause: tuple[float, int, int] | None = None  # its end, who waits, for which request
 
@@ -74,11 +74,11 @@ class Traffic:
                 shut(sock)
 
     def failed(self, error: BaseException) -> None:
-        """Leave a failed call with the parent, in case a fresh step comes to repeat it."""
-        call, parent = self.last_call, self.step.parent
-        if call is not None and parent is not None and isinstance(error, Exception):
+        """Keep the failed call for a framework that comes to repeat it, here or in a fresh step."""
+        call, keeper = self.last_call, self.step.parent if self.step.closed else self.step
+        if call is not None and keeper is not None and isinstance(error, Exception):
             call.raised = error
-            calls = Traffic.of(parent).failed_calls
+            calls = Traffic.of(keeper).failed_calls
             calls[call.target.mark] = call
             for mark in list(calls)[:-MAX_FAILED_CALLS]:
                 calls.pop(mark, None)
