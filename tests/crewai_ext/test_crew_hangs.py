@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import linecache
 import sys
 import threading
 import time
@@ -170,6 +171,17 @@ def test_a_silent_server_gets_the_request_once_more(watch, model, kickoff, strea
     watchdog = watch(budgets={"gpt-4o-mini": 2}, on_stall="retry")
     assert KICKOFFS[kickoff](crew_of(watchdog, agent_of(llm))).raw == "all good"
     assert len(model.requests) == 2
+
+
+@pytest.mark.parametrize("kickoff", ["kickoff", "kickoff_async", "akickoff", "stream"])
+def test_a_silent_model_is_blamed_on_the_line_of_the_kickoff(watch, model, kickoff):
+    model.play(Silence())
+    llm = LLM(model="openai/gpt-4o-mini", base_url=model.url, api_key="none")
+    crew = crew_of(watch(budgets={"gpt-4o-mini": 1}, on_stall="abort"), agent_of(llm))
+    [culprit] = stall_of(KICKOFFS[kickoff], crew).culprits
+    file, _, line = culprit.where.partition(":")
+    assert file.endswith("crews.py")
+    assert "kickoff" in linecache.getline(crews.__file__, int(line))
 
 
 def test_the_demo_ends_in_a_stall_error(watch, model):

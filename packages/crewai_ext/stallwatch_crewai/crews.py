@@ -21,7 +21,7 @@ from stallwatch import Run, Step
 from stallwatch.adapter import current, guarded
 from stallwatch_crewai.names import role_of, task_name
 from stallwatch_crewai.private import event_scopes
-from stallwatch_crewai.runs import is_wanted, kickoff_step
+from stallwatch_crewai.runs import is_wanted, kickoff_step, note_caller
 from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
 
 # On the thread of an async task, until its step opens: the future that the crew waits on.
@@ -44,7 +44,10 @@ def for_each(step: Step, *args: Any) -> Iterator[None]:
 
 def crew_step(crew: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Step | None:
     """A streaming kickoff only makes the stream, whose thread or task then kicks off again."""
-    return None if crew.stream else replay_step(crew, None, inputs)
+    if crew.stream:
+        note_caller(crew)
+        return None
+    return replay_step(crew, None, inputs)
 
 
 def replay_step(crew: Any, task_id: Any, inputs: Any = None) -> Step | None:

@@ -41,6 +41,7 @@ _human = partial(inside, pauses.asking)
 _WRAPPERS: dict[str, dict[str, Wrapper]] = {
     "watching crews": {
         f"{_CREW}.kickoff": partial(as_scope, crews.crew_step),
+        f"{_CREW}.kickoff_async": partial(as_scope, runs.note_caller),
         f"{_CREW}.akickoff": partial(as_scope, crews.crew_step),
         f"{_CREW}.replay": partial(as_scope, crews.replay_step),
     },
