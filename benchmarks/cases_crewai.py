@@ -26,6 +26,9 @@ class Instant(BaseLLM):
     def supports_function_calling(self):
         return True
 
+    def get_input_tokens_count(self, messages, *args, **kwargs):
+        return len(messages)  # CrewAI's own estimate logs a warning at each call
+
     def call(self, messages, *args, **kwargs):
         read = sum(message["role"] == "tool" for message in messages)
         if read == PAGES:
@@ -42,7 +45,6 @@ def kickoff(callback):
         backstory="Quick.",
         llm=Instant(model="instant"),
         tools=[read_page],
-        respect_context_window=False,
     )
     tasks = [
         Task(description=f"Read part {number}.", expected_output="A word", agent=agent)

@@ -1,6 +1,12 @@
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def the_sdk_is_loaded():
+    """Or the first model call spends its short budget on imports."""
+    import openai.resources  # noqa: F401
+
+
 @pytest.fixture(autouse=True)
 def crewai_keeps_its_files_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CREWAI_STORAGE_DIR", str(tmp_path / "crewai"))

@@ -177,7 +177,7 @@ def test_a_silent_server_gets_the_request_once_more(watch, model, kickoff, strea
 def test_a_silent_model_is_blamed_on_the_line_of_the_kickoff(watch, model, kickoff):
     model.play(Silence())
     llm = LLM(model="openai/gpt-4o-mini", base_url=model.url, api_key="none")
-    crew = crew_of(watch(budgets={"gpt-4o-mini": 1}, on_stall="abort"), agent_of(llm))
+    crew = crew_of(watch(budgets={"gpt-4o-mini": 2}, on_stall="abort"), agent_of(llm))
     [culprit] = stall_of(KICKOFFS[kickoff], crew).culprits
     file, _, line = culprit.where.partition(":")
     assert file.endswith("crews.py")
