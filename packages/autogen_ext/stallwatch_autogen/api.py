@@ -7,6 +7,7 @@ from typing import TypeVar
 from autogen_core import BaseAgent, SingleThreadedAgentRuntime
 
 from stallwatch import Watchdog
+from stallwatch.adapter import Mark, RunId
 from stallwatch_autogen import marks
 from stallwatch_autogen.families import belongs_to
 from stallwatch_autogen.interventions import Marker
@@ -21,14 +22,12 @@ _CLASSIC_PACKAGES = ("autogen", "ag2", "flaml")
 class StallwatchIntervention(Marker):
     """Watches the runtime that has it among its `intervention_handlers`. `run_id` as in `watch`."""
 
-    def __init__(
-        self, watchdog: Watchdog | None = None, *, run_id: marks.RunId | None = None
-    ) -> None:
-        self.mark = marks.Mark(watchdog, run_id)
+    def __init__(self, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> None:
+        self.mark = Mark(watchdog, run_id)
         put_in_place()
 
 
-def watch(target: T, watchdog: Watchdog | None = None, *, run_id: marks.RunId | None = None) -> T:
+def watch(target: T, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> T:
     """Watch a team, a chat agent or a runtime, and all that it starts. Returns `target`.
 
     `run_id` is the id of its runs, or a function from a run's task or first message to its id.
@@ -37,7 +36,7 @@ def watch(target: T, watchdog: Watchdog | None = None, *, run_id: marks.RunId | 
     watchable = isinstance(target, SingleThreadedAgentRuntime)
     if not watchable and not any(belongs_to(kind, family) for family in _WATCHABLE):
         raise TypeError(f"stallwatch can't watch this {kind.__name__}: {_why_not(target)}")
-    marks.Mark(watchdog, run_id).put_on(target)
+    marks.put_on(target, Mark(watchdog, run_id))
     put_in_place()
     return target
 

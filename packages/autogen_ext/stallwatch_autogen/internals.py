@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from stallwatch.adapter import Seams
-from stallwatch.guard import warn_once
+from stallwatch.adapter import Seams, warn_once
 
 seams = Seams("autogen")
 

@@ -7,11 +7,9 @@ from typing import Any
 
 from autogen_core import DefaultInterventionHandler, DropMessage
 
-from stallwatch.adapter import guarded
-from stallwatch_autogen import internals
-from stallwatch_autogen.families import wrap_methods
+from stallwatch.adapter import Mark, guarded, wrap_methods
+from stallwatch_autogen import internals, marks
 from stallwatch_autogen.letters import DELIVERING, Aside, Post, is_stopped
-from stallwatch_autogen.marks import Mark
 
 Method = Callable[..., Any]
 
@@ -39,7 +37,7 @@ def _claim(post: Post, handlers: list[Any]) -> list[Any]:
     """Mark a runtime that has ours among these handlers. Returns those that it is to call."""
     marker = next((each for each in handlers if isinstance(each, Marker)), None)
     if marker is not None:
-        marker.mark.put_on(post.runtime)
+        marks.put_on(post.runtime, marker.mark)
     if handlers is not post.given and not any(map(_is_inert, handlers)):
         return handlers
     post.given, post.known = handlers, handlers[:]

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from stallwatch import Run, StallError, Step, default_watchdog
-from stallwatch.adapter import CURRENT
+from stallwatch.adapter import CURRENT, Mark
 from stallwatch_autogen import internals, marks
 
 POSTING: ContextVar[Letter | None] = ContextVar("stallwatch_posting", default=None)
@@ -127,7 +127,7 @@ class Letter:
         "overlap", "parent", "post", "taken", "tally", "team",
     )  # fmt: skip
 
-    def __init__(self, post: Post, mark: marks.Mark | None, message: object, name: str) -> None:
+    def __init__(self, post: Post, mark: Mark | None, message: object, name: str) -> None:
         self.post, self.mark, self.message = post, mark, message
         self.name = name  # of a recipient or a topic
         self.alias: str | None = None  # the name that another process awaits its handler by

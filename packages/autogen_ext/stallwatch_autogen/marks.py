@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-from uuid import UUID
-
 from stallwatch import Step, Watchdog, default_watchdog
-from stallwatch.adapter import chosen, guarded, scope
-
-RunId = str | int | UUID | Callable[[Any], object]
+from stallwatch.adapter import Mark, scope
 
 _MARK = "_stallwatch_mark"
 
 watch_everything = False
 
 
-class Mark:
-    def __init__(self, watchdog: Watchdog | None, run_id: RunId | None) -> None:
-        if not (run_id is None or isinstance(run_id, str | int | UUID) or callable(run_id)):
-            raise TypeError(f"run_id: expected text or a function, got {type(run_id).__name__}")
-        self.watchdog, self.run_id = chosen(watchdog), run_id
-
-    def __deepcopy__(self, memo: object) -> Mark:
-        return self
-
-    def put_on(self, target: object) -> None:
-        object.__setattr__(target, _MARK, self)  # an agent may be a pydantic model
-
-    def id_for(self, subject: object) -> Any:
-        if not callable(self.run_id):
-            return self.run_id
-        with guarded("calling the run_id function"):
-            return self.run_id(subject)
-        return None
+def put_on(target: object, mark: Mark) -> None:
+    object.__setattr__(target, _MARK, mark)  # an agent may be a pydantic model
 
 
 def mark_on(target: object) -> Mark | None:

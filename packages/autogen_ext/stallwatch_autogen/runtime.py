@@ -8,10 +8,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from stallwatch import StallError, Step
-from stallwatch.adapter import CURRENT, current, fault, guarded
-from stallwatch.watchdog import existing_default
+from stallwatch.adapter import CURRENT, current, fault, guarded, joins, wrap_methods
 from stallwatch_autogen import internals, interventions, marks, teams
-from stallwatch_autogen.families import wrap_methods
 from stallwatch_autogen.idle import Idle
 from stallwatch_autogen.letters import (
     DELIVERING,
@@ -42,7 +40,7 @@ def _address(runtime: Any, message: object, to: Any, *, awaited: bool) -> Letter
             watched = mark is not None or marks.watch_everything
             return Letter(post, mark, message, to.type) if watched else None
         letter = Letter(post, mark, message, to.type)
-        if mark is None or mark.watchdog in (parent.run.watchdog, existing_default()):
+        if mark is None or joins(parent, mark.watchdog):
             letter.follow(parent, awaited=awaited)
         return letter
     except Exception as error:

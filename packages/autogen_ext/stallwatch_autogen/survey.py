@@ -14,8 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stallwatch import Step
-from stallwatch.adapter import guarded
-from stallwatch.live.waits import Wait
+from stallwatch.adapter import Wait, guarded
 from stallwatch_autogen.letters import Handler, Post
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 from autogen_core import SingleThreadedAgentRuntime
 
 from stallwatch import Step
-from stallwatch.adapter import CURRENT, aiterate, closing_stream, current, guarded
+from stallwatch.adapter import CURRENT, aiterate, closing_stream, current, guarded, wrap_methods
 from stallwatch_autogen import internals, marks, values
-from stallwatch_autogen.families import as_step, belongs_to, wrap_methods
+from stallwatch_autogen.families import as_step, belongs_to
 from stallwatch_autogen.idle import Idle
 from stallwatch_autogen.letters import Aside, Letter, Post, Tally, is_stopped
 

@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any
 
 from stallwatch import Watchdog
-from stallwatch.adapter import current, guarded
-from stallwatch.live.waits import Wait
+from stallwatch.adapter import Wait, current, guarded, wrap_methods
 from stallwatch_autogen import internals, marks
-from stallwatch_autogen.families import belongs_to, wrap_methods
+from stallwatch_autogen.families import belongs_to
 from stallwatch_autogen.letters import DELIVERING, POSTING, Errand, Letter, Post
 from stallwatch_autogen.runtime import wrap_factory, wrap_send
 from stallwatch_autogen.survey import Survey

@@ -5,15 +5,9 @@ from __future__ import annotations
 from functools import cache
 from importlib.util import find_spec
 
+from stallwatch.adapter import Wrapper, as_stream, for_each_subclass, wrap_methods
 from stallwatch_autogen import calls, interventions, runtime, teams, turns, values, workers
-from stallwatch_autogen.families import (
-    Wrapper,
-    as_step,
-    as_stream,
-    belongs_to,
-    for_each_subclass,
-    wrap_methods,
-)
+from stallwatch_autogen.families import as_step, belongs_to
 from stallwatch_autogen.internals import seams
 
 _RUNTIME = "autogen_core:SingleThreadedAgentRuntime"

@@ -9,10 +9,10 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 
 from stallwatch import Step, Watchdog
-from stallwatch.adapter import chosen, current, guarded
+from stallwatch.adapter import Mark, RunId, current, guarded
 
 
-class StallwatchCallback(BaseCallbackHandler):
+class StallwatchCallback(Mark, BaseCallbackHandler):
     """Watches each call that has it among its callbacks, and all that the call starts.
 
     In a graph it is only a marker: a callback can't run a step again, and costs more than the
@@ -23,24 +23,22 @@ class StallwatchCallback(BaseCallbackHandler):
     ignore_llm = ignore_chat_model = ignore_agent = ignore_retriever = True
     ignore_retry = ignore_custom_event = True
 
-    def __init__(self, watchdog: Watchdog | None = None) -> None:
+    def __init__(self, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> None:
         from stallwatch_langgraph.seams import attach
 
-        self.watchdog = chosen(watchdog)
+        super().__init__(watchdog, run_id)
         self._chains: dict[UUID, Step] = {}
         attach()
-
-    def __deepcopy__(self, memo: object) -> StallwatchCallback:
-        return self
 
     @property
     def ignore_chain(self) -> bool:
         return not self._chains and current() is not None
 
-    def on_chain_start(self, *args: Any, run_id: UUID, **details: Any) -> None:
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
         if current() is None and details.get("parent_run_id") is None:
             with guarded("opening a run"):
-                run = self._chains[run_id] = self.watchdog.run(details.get("name") or "chain")
+                run = self.watchdog.run(details.get("name") or "chain", id=self.id_for(inputs))
+                self._chains[run_id] = run
                 run.open().bind()
 
     def on_chain_end(self, *args: Any, run_id: UUID, **details: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,24 +13,18 @@ from langgraph.types import Command
 from stallwatch import Step
 from stallwatch.adapter import (
     UNKNOWN,
-    aiterate,
-    closing_stream,
     current,
     guarded,
-    iterate,
     mark_of,
-    paused,
     reads_as_failure,
     scope,
 )
 from stallwatch_langgraph.graphs import step_around
 
-Begin = Callable[..., "Step | None"]
-
 
 def _step(name: str, kind: str, input: object, metadata: Any, *callbacks: Any) -> Step | None:
-    parent, watchdog = step_around(metadata, *callbacks)
-    step = scope(name, kind, watchdog, input, parent=parent)
+    parent, mark = step_around(metadata, *callbacks)
+    step = scope(name, kind, mark.watchdog if mark else None, input, parent=parent)
     if step is not None:
         step.kind = kind  # also where the call is a run of its own
     return step
@@ -105,7 +99,7 @@ def completion_step(
     return step
 
 
-def stream_step(model: Any, input: Any, config: Any = None, **options: Any) -> Step | None:
+def _stream_step(model: Any, input: Any, config: Any = None, **options: Any) -> Step | None:
     step = _model_step(
         model, input, (config or {}).get("metadata"), (config or {}).get("callbacks")
     )
@@ -121,47 +115,9 @@ def _note_chunk(step: Step, chunk: Any) -> None:
         step.output = hash((step.output, str(chunk.text), *calls))
 
 
-def _begun(begin: Begin, args: Any, kwargs: Any) -> Step | None:
-    with guarded("opening a step"):
-        return begin(*args, **kwargs)
-    return None
-
-
-def wrap_call(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        step = _begun(begin, args, kwargs)
-        return original(*args, **kwargs) if step is None else step.call(original, *args, **kwargs)
-
-    return call
-
-
-def wrap_async_call(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        step = _begun(begin, args, kwargs)
-        return await (
-            original(*args, **kwargs) if step is None else step.acall(original, *args, **kwargs)
-        )
-
-    return call
-
-
-def wrap_stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        step, make = _begun(stream_step, args, kwargs), partial(original, *args, **kwargs)
-        yield from make() if step is None else iterate(step, make, partial(_note_chunk, step))
-
-    return stream
-
-
-def wrap_astream(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def astream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        step, make = _begun(stream_step, args, kwargs), partial(original, *args, **kwargs)
-        source = make() if step is None else aiterate(step, make, partial(_note_chunk, step))
-        async with closing_stream(source) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    return astream
+def model_stream(read: Callable[..., Any], start: Any, *args: Any, **kwargs: Any) -> Any:
+    step = _stream_step(*args, **kwargs)
+    return step and read(step, start, partial(_note_chunk, step))
 
 
 def wrap_token(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,19 +145,3 @@ def wrap_stream_event(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(manager, event, **details)
 
     return on_event
-
-
-def wrap_rate_limit(original: Callable[..., Any]) -> Callable[..., Any]:
-    def acquire(*args: Any, **kwargs: Any) -> Any:
-        with paused():
-            return original(*args, **kwargs)
-
-    return acquire
-
-
-def wrap_async_rate_limit(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def acquire(*args: Any, **kwargs: Any) -> Any:
-        with paused():
-            return await original(*args, **kwargs)
-
-    return acquire

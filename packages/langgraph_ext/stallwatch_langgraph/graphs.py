@@ -15,9 +15,10 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels.named_barrier_value import NamedBarrierValue, NamedBarrierValueAfterFinish
 from langgraph.constants import START
 
-from stallwatch import Run, Step, Watchdog, default_watchdog
+from stallwatch import Run, Step, default_watchdog
 from stallwatch.adapter import (
     UNKNOWN,
+    Mark,
     State,
     aiterate,
     closing_stream,
@@ -41,11 +42,11 @@ watch_everything = False
 _nodes: dict[str, Step] = {}
 
 
-def step_around(metadata: Any, *callbacks: Any) -> tuple[Step | None, Watchdog | None]:
-    """The step that a call is made in, and the watchdog that its callbacks ask for."""
+def step_around(metadata: Any, *callbacks: Any) -> tuple[Step | None, Mark | None]:
+    """The step that a call is made in, and ours among its callbacks."""
     ours = next(ours_among(*callbacks), None)
     parent = current() or (_nodes.get(metadata.get(NAMESPACE)) if metadata else None)
-    return parent, ours.watchdog if ours else None
+    return parent, ours
 
 
 def _graph_step(graph: Any, input: object, config: Any) -> tuple[Step | None, Any]:
@@ -56,15 +57,16 @@ def _graph_step(graph: Any, input: object, config: Any) -> tuple[Step | None, An
         given, own, around = config or {}, graph.config or {}, var_child_runnable_config.get() or {}
         callbacks = given.get("callbacks")
         metadata = given.get("metadata") or {}
-        parent, watchdog = step_around(
+        parent, mark = step_around(
             metadata, callbacks, own.get("callbacks"), around.get("callbacks")
         )
+        watchdog = mark.watchdog if mark else None
         if watchdog is None and parent is None and watch_everything:
             watchdog = default_watchdog()
         name = given.get("run_name") or own.get("run_name") or graph.get_name()
         if name == "LangGraph" and parent is not None:
             name = parent.name
-        run_id = metadata.get(RUN_ID) or given.get("run_id")
+        run_id = metadata.get(RUN_ID) or (mark and mark.id_for(input)) or given.get("run_id")
         step = scope(name, "graph", watchdog, State(input), id=run_id, parent=parent)
         if next(ours_among(callbacks), None):
             config = {**given, "callbacks": without_ours(callbacks)}

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
-from stallwatch.adapter import PASS_THROUGH, Seams
+from stallwatch.adapter import (
+    PASS_THROUGH,
+    Seams,
+    Wrapper,
+    aiterate,
+    as_step,
+    as_stream,
+    inside,
+    iterate,
+)
 from stallwatch_langgraph import calls, functional, graphs, values
 
 seams = Seams("langgraph")
@@ -17,7 +24,7 @@ _TOOL = "langchain_core.tools.base:BaseTool"
 _MANAGER = "langchain_core.callbacks.manager"
 _LIMITER = "langchain_core.rate_limiters:InMemoryRateLimiter"
 
-_WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
+_WRAPPERS: dict[str, dict[str, Wrapper]] = {
     "watching graphs": {
         "langgraph.pregel.main:Pregel.invoke": graphs.wrap_invoke,
         "langgraph.pregel.main:Pregel.ainvoke": graphs.wrap_ainvoke,
@@ -39,16 +46,16 @@ _WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "langgraph.pregel._runner:_acall": functional.wrap_call,
     },
     "watching tools": {
-        f"{_TOOL}.run": partial(calls.wrap_call, calls.tool_step),
-        f"{_TOOL}.arun": partial(calls.wrap_async_call, calls.tool_step),
+        f"{_TOOL}.run": as_step(calls.tool_step),
+        f"{_TOOL}.arun": as_step(calls.tool_step),
     },
     "watching model calls": {
-        f"{_CHAT}._generate_with_cache": partial(calls.wrap_call, calls.chat_step),
-        f"{_CHAT}._agenerate_with_cache": partial(calls.wrap_async_call, calls.chat_step),
-        f"{_CHAT}.stream": calls.wrap_stream,
-        f"{_CHAT}.astream": calls.wrap_astream,
-        f"{_LLM}._generate_helper": partial(calls.wrap_call, calls.completion_step),
-        f"{_LLM}._agenerate_helper": partial(calls.wrap_async_call, calls.completion_step),
+        f"{_CHAT}._generate_with_cache": as_step(calls.chat_step),
+        f"{_CHAT}._agenerate_with_cache": as_step(calls.chat_step),
+        f"{_CHAT}.stream": as_stream(partial(calls.model_stream, iterate)),
+        f"{_CHAT}.astream": as_stream(partial(calls.model_stream, aiterate)),
+        f"{_LLM}._generate_helper": as_step(calls.completion_step),
+        f"{_LLM}._agenerate_helper": as_step(calls.completion_step),
     },
     "counting tokens as progress": {
         f"{_MANAGER}:CallbackManagerForLLMRun.on_llm_new_token": calls.wrap_token,
@@ -57,8 +64,8 @@ _WRAPPERS: dict[str, dict[str, Callable[[Any], Any]]] = {
         f"{_MANAGER}:AsyncCallbackManagerForLLMRun.on_stream_event": calls.wrap_stream_event,
     },
     "excusing the rate limiter's pauses": {
-        f"{_LIMITER}.acquire": calls.wrap_rate_limit,
-        f"{_LIMITER}.aacquire": calls.wrap_async_rate_limit,
+        f"{_LIMITER}.acquire": inside(lambda step, *_: step.paused()),
+        f"{_LIMITER}.aacquire": inside(lambda step, *_: step.paused()),
     },
 }
 
@@ -73,9 +80,7 @@ def attach() -> None:
             "langchain_core.runnables.config",
         )
     )
-    for feature, wrappers in _WRAPPERS.items():
-        for place, wrapper in wrappers.items():
-            seams.wrap(place, feature, wrapper)
+    seams.wrap_all(_WRAPPERS)
 
 
 def install() -> None:

@@ -31,7 +31,7 @@ _messages: tuple[type, ...] = ()
 _resolved: dict[type, Reducer | None] = {}
 
 
-def register(kind: type, reducer: Reducer, *, message: bool = False) -> None:
+def compare_by(kind: type, reducer: Reducer, *, message: bool = False) -> None:
     """Compare objects of this type by what `reducer` returns: all but ids and timestamps.
 
     A list of a `message` type is a history, which doesn't change by growing by the same messages.
@@ -163,4 +163,4 @@ def _slots(value: Any) -> Mapping[str, object]:
 
 UNKNOWN = object()  # as an input or output: this step is unlike any other
 
-register(State, _latest)
+compare_by(State, _latest)

@@ -1,0 +1,52 @@
+"""All that an adapter needs. An adapter translates; the core decides."""
+
+from stallwatch.adapter.scopes import Mark, RunId, chosen, joins, paused, scope
+from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, require, wrap_methods
+from stallwatch.adapter.shells import Begin, as_step, as_stream, begun, inside
+from stallwatch.guard import fault, guarded, warn_once
+from stallwatch.live.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
+from stallwatch.live.laps import reads_as_failure
+from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Run, Step, current
+from stallwatch.live.streams import aiterate, closing_stream, iterate
+from stallwatch.live.waits import Wait
+from stallwatch.recovery.threads import PASS_THROUGH
+from stallwatch.stacks.frames import innermost_own_line
+
+__all__ = [
+    "CONTROL_FLOW",
+    "CURRENT",
+    "PASS_THROUGH",
+    "UNKNOWN",
+    "Begin",
+    "Mark",
+    "Run",
+    "RunId",
+    "Seams",
+    "State",
+    "Step",
+    "Wait",
+    "Wrapper",
+    "aiterate",
+    "as_step",
+    "as_stream",
+    "begun",
+    "chosen",
+    "closing_stream",
+    "compare_by",
+    "current",
+    "fault",
+    "for_each_subclass",
+    "guarded",
+    "innermost_own_line",
+    "inside",
+    "iterate",
+    "joins",
+    "latest",
+    "mark_of",
+    "paused",
+    "reads_as_failure",
+    "require",
+    "scope",
+    "warn_once",
+    "wrap_methods",
+]

@@ -1,0 +1,77 @@
+"""Decides which watchdog and which run a framework's call belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+from uuid import UUID
+
+from stallwatch.guard import guarded
+from stallwatch.live.steps import Step, current
+from stallwatch.watchdog import Watchdog, default_watchdog, existing_default
+
+RunId = str | int | UUID | Callable[[Any], object]
+
+
+def chosen(watchdog: object) -> Watchdog:
+    """The watchdog that the user gave an adapter, or else the default one."""
+    if watchdog is None:
+        return default_watchdog()
+    if not isinstance(watchdog, Watchdog):
+        raise TypeError(f"expected a stallwatch.Watchdog, got {type(watchdog).__name__}")
+    return watchdog
+
+
+class Mark:
+    """What the user's one line says: the watchdog, and the runs' id or a function that makes it."""
+
+    def __init__(self, watchdog: Watchdog | None = None, run_id: RunId | None = None) -> None:
+        if not (run_id is None or isinstance(run_id, str | int | UUID) or callable(run_id)):
+            raise TypeError(f"run_id: expected text or a function, got {type(run_id).__name__}")
+        self.watchdog, self.run_id = chosen(watchdog), run_id
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # frameworks copy the objects that carry it
+
+    def id_for(self, subject: object) -> Any:
+        if not callable(self.run_id):
+            return self.run_id
+        with guarded("calling the run_id function"):
+            return self.run_id(subject)
+        return None
+
+
+def joins(parent: Step, watchdog: Watchdog | None) -> bool:
+    """Whether a call that asks for this watchdog is part of the run that it is made in."""
+    return watchdog in (None, parent.run.watchdog, existing_default())
+
+
+def scope(
+    name: str,
+    kind: str,
+    watchdog: Watchdog | None,
+    input: object = None,
+    *,
+    id: str | None = None,
+    parent: Step | None = None,
+) -> Step | None:
+    """The step, not yet open, for one call of a graph, crew, flow or team.
+
+    Inside a watched run it is a step of that run. Otherwise it is a new run if the call was given
+    a `watchdog`, and None if it wasn't. A watchdog of its own gets a run of its own.
+    """
+    parent = parent or current()
+    if parent is not None and joins(parent, watchdog):
+        return Step(name, parent, kind, None, input)
+    if watchdog is None:
+        return None
+    run = watchdog.run(name, id=id)
+    run.input = input
+    return run
+
+
+def paused() -> AbstractContextManager[None]:
+    """The current step, if any, is in a pause that the framework makes on purpose."""
+    step = current()
+    return nullcontext() if step is None else step.paused()
