@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
-from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 
-from stallwatch import Step, Watchdog
-from stallwatch.adapter import Mark, RunId, current, guarded
+from stallwatch import Watchdog
+from stallwatch.adapter import Mark, RunId, current, warn_once
 
 
 class StallwatchCallback(Mark, BaseCallbackHandler):
     """Watches each call that has it among its callbacks, and all that the call starts.
 
-    In a graph it is only a marker: a callback can't run a step again, and costs more than the
-    wrappers in `seams` do. Any other runnable becomes a run through the chain events below.
+    It is only a marker: a callback can't run a step again, and costs more than the wrappers in
+    `seams` do. `run_id` is the id of each run, or a function that makes it from the call's input.
     """
 
     run_inline = True
@@ -27,27 +26,16 @@ class StallwatchCallback(Mark, BaseCallbackHandler):
         from stallwatch_langgraph.seams import attach
 
         super().__init__(watchdog, run_id)
-        self._chains: dict[UUID, Step] = {}
         attach()
 
     @property
     def ignore_chain(self) -> bool:
-        return not self._chains and current() is not None
+        return current() is not None
 
-    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
-        if current() is None and details.get("parent_run_id") is None:
-            with guarded("opening a run"):
-                run = self.watchdog.run(details.get("name") or "chain", id=self.id_for(inputs))
-                self._chains[run_id] = run
-                run.open().bind()
-
-    def on_chain_end(self, *args: Any, run_id: UUID, **details: Any) -> None:
-        if run := self._chains.pop(run_id, None):
-            run.close()
-
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if run := self._chains.pop(run_id, None):
-            run.close(error)
+    def on_chain_start(self, *args: Any, **details: Any) -> None:
+        if details.get("parent_run_id") is None:
+            name = details.get("name") or "this runnable"
+            warn_once(f"of {name}, only the graphs, chains, tools and models inside are watched")
 
 
 def ours_among(*callbacks: Any) -> Iterator[StallwatchCallback]:

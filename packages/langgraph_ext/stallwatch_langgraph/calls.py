@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,8 @@ from stallwatch.adapter import (
 )
 from stallwatch_langgraph.graphs import step_around
 
+_SAMPLING = ("temperature", "top_p", "seed")
+
 
 def _step(name: str, kind: str, input: object, metadata: Any, *callbacks: Any) -> Step | None:
     parent, mark = step_around(metadata, *callbacks)
@@ -28,6 +31,28 @@ def _step(name: str, kind: str, input: object, metadata: Any, *callbacks: Any) -
     if step is not None:
         step.kind = kind  # also where the call is a run of its own
     return step
+
+
+def chain_step(
+    chain: Any, input: Any, config: Any = None, *args: Any, **options: Any
+) -> Step | None:
+    """A runnable that is no graph is a run where it has the callback, and else no step at all."""
+    if current() is not None or not config:
+        return None
+    parent, mark = step_around(config.get("metadata"), config.get("callbacks"))
+    if parent is not None or mark is None:
+        return None
+    name = config.get("run_name") or chain.get_name()
+    return scope(name, "chain", mark.watchdog, id=mark.id_for(input))
+
+
+def chain_stream(read: Callable[..., Any], start: Any, *args: Any, **kwargs: Any) -> Any:
+    step = chain_step(*args, **kwargs)
+    return step and read(step, start, retry=False)
+
+
+def fan_out(step: Step, runnable: Any = None, inputs: Any = (), *args: Any) -> Any:
+    return step.fanning_out() if isinstance(inputs, list) and len(inputs) > 1 else nullcontext()
 
 
 def tool_step(tool: Any, tool_input: Any, *args: Any, **options: Any) -> Step | None:
@@ -56,16 +81,23 @@ def tool_step(tool: Any, tool_input: Any, *args: Any, **options: Any) -> Step | 
     return step
 
 
-def _model_step(model: Any, input: object, metadata: Any, callbacks: Any) -> Step | None:
+def _model_step(
+    model: Any, input: object, metadata: Any, callbacks: Any, options: Any
+) -> Step | None:
     name = getattr(model, "model_name", None) or getattr(model, "model", None)
     name = name if isinstance(name, str) else type(model).__name__
-    return _step(name, "model", input, metadata, callbacks, model.callbacks)
+    step = _step(name, "model", input, metadata, callbacks, model.callbacks)
+    if step is not None:
+        step.digest = mark_of([options, *(getattr(model, name, None) for name in _SAMPLING)])
+    return step
 
 
 def chat_step(
     model: Any, messages: Any, *args: Any, run_manager: Any = None, **options: Any
 ) -> Step | None:
-    step = _model_step(model, messages, getattr(run_manager, "metadata", None), run_manager)
+    step = _model_step(
+        model, messages, getattr(run_manager, "metadata", None), run_manager, options
+    )
     if step is None:
         return None
 
@@ -90,7 +122,7 @@ def completion_step(
     model: Any, prompts: Any, stop: Any, run_managers: Any, **options: Any
 ) -> Step | None:
     manager = run_managers[0] if run_managers else None
-    step = _model_step(model, prompts, getattr(manager, "metadata", None), manager)
+    step = _model_step(model, prompts, getattr(manager, "metadata", None), manager, options)
     if step is not None:
         step.adopt = lambda text: LLMResult(generations=[[Generation(text=text)] for _ in prompts])
         step.review = lambda result: setattr(
@@ -101,7 +133,7 @@ def completion_step(
 
 def _stream_step(model: Any, input: Any, config: Any = None, **options: Any) -> Step | None:
     step = _model_step(
-        model, input, (config or {}).get("metadata"), (config or {}).get("callbacks")
+        model, input, (config or {}).get("metadata"), (config or {}).get("callbacks"), options
     )
     if step is not None:
         step.output = 0  # a running mark of the chunks

@@ -46,6 +46,12 @@ def _payload(value: Any) -> object:
     return State(value)
 
 
+def own_settings(config: Any) -> dict[str, object]:
+    """The user's part of a config's `configurable`, which is input like any other."""
+    settings = (config or {}).get("configurable") or {}
+    return {k: v for k, v in settings.items() if not k.startswith(("__", "checkpoint_"))}
+
+
 def register() -> None:
     compare_by(BaseMessage, _message, message=True)
     compare_by(Pulled, lambda _: None)

@@ -2,17 +2,19 @@
 
 from stallwatch.adapter.scopes import Mark, RunId, chosen, joins, paused, scope
 from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, require, wrap_methods
-from stallwatch.adapter.shells import Begin, as_step, as_stream, begun, inside
+from stallwatch.adapter.shells import Begin, as_scope, as_step, as_stream, begun, inside
 from stallwatch.guard import fault, guarded, warn_once
 from stallwatch.live.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.live.laps import reads_as_failure
 from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Run, Step, current
 from stallwatch.live.streams import aiterate, closing_stream, iterate
 from stallwatch.live.waits import Wait
+from stallwatch.recovery.plans import AFTER_THE_WORK
 from stallwatch.recovery.threads import PASS_THROUGH
 from stallwatch.stacks.frames import innermost_own_line
 
 __all__ = [
+    "AFTER_THE_WORK",
     "CONTROL_FLOW",
     "CURRENT",
     "PASS_THROUGH",
@@ -27,6 +29,7 @@ __all__ = [
     "Wait",
     "Wrapper",
     "aiterate",
+    "as_scope",
     "as_step",
     "as_stream",
     "begun",

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -62,10 +63,14 @@ class Seams:
         setattr(owner, name, functools.wraps(original)(wrapper(original)))
         return True
 
-    def wrap_all(self, features: Mapping[str, Mapping[str, Wrapper]]) -> None:
+    def wrap_all(
+        self, features: Mapping[str, Mapping[str, Wrapper]], *, only_loaded: bool = False
+    ) -> None:
+        """Wrap each feature's places; with `only_loaded`, those whose module is imported."""
         for feature, wrappers in features.items():
             for place, wrapper in wrappers.items():
-                self.wrap(place, feature, wrapper)
+                if not only_loaded or place.partition(":")[0] in sys.modules:
+                    self.wrap(place, feature, wrapper)
 
     def _gone(self, place: str, feature: str) -> None:
         self.found[place] = False

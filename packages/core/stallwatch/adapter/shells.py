@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -51,7 +51,24 @@ def as_step(begin: Begin, *, awaited: bool = False) -> Wrapper:
     return wrapper
 
 
-def as_stream(begin: Function) -> Wrapper:
+def as_scope(begin: Begin) -> Wrapper:
+    """For a whole graph, crew or flow, which is never run again: it holds finished work."""
+
+    def wrapper(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with begun(begin, *args, **kwargs) or nullcontext():
+                return original(*args, **kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            with begun(begin, *args, **kwargs) or nullcontext():
+                return await original(*args, **kwargs)
+
+        return acall if inspect.iscoroutinefunction(original) else call
+
+    return wrapper
+
+
+def as_stream(begin: Function, *, awaited: bool = True) -> Wrapper:
     """For a generator function, sync or async. `begin` gets a function that starts the stream,
     and then the call's arguments. It returns the watched stream, or None."""
 
@@ -66,7 +83,7 @@ def as_stream(begin: Function) -> Wrapper:
                 async for item in items:
                     yield item
 
-        return stream if inspect.isgeneratorfunction(original) else astream
+        return astream if awaited else stream
 
     return wrapper
 

@@ -67,8 +67,9 @@ def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
     excused, budget = inf if step.parked else -inf, None
     for each in step.lineage():
         excused = max(excused, inf if each.pauses else each.excused)
-        if budget is None and settings.budgets:
-            budget = settings.budgets.get(each.name) or settings.budgets.get(each.own_agent or "")
+    for each in step.ancestry() if settings.budgets else ():
+        if budget := settings.budgets.get(each.name) or settings.budgets.get(each.own_agent or ""):
+            break
     io = step.io  # the step may let go of it at any moment
     if budget is None and (step.kind == "model" if io is None else io.connected):
         budget = settings.model_patience

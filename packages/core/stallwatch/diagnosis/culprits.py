@@ -107,7 +107,8 @@ def _settle(last: Sighting, trail: list[Sighting], scene: Scene) -> Block:
     if block.kind == "unknown" and last.thread is not None and scene.stacks.is_computing(last):
         return Block("cpu", "is computing")
     if end is not last.block and end.what:  # a future, which knows more than its waiter
-        block.kind, block.what, block.on = end.kind, end.what, end.on
+        block.kind, block.what = end.kind, end.what
+    block.on = end.on
     if block.timeout in (None, ...):
         block.timeout = next((s.block.timeout for s in trail if s.block.timed), block.timeout)
     if block.on and end.relation != "freezes":

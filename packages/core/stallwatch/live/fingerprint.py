@@ -98,7 +98,7 @@ def _is_message(value: Any) -> bool:
 
 def _history(messages: Any) -> tuple[object, tuple[object, ...]] | None:
     if len(messages) > SHORT_HISTORY:
-        return None, (messages[0], messages[1], messages[-1])
+        return None, (*messages[:2], *messages[-3:])
     distinct = frozenset([fingerprint([message]) for message in messages])
     return None if None in distinct else (distinct, ())
 
@@ -106,9 +106,9 @@ def _history(messages: Any) -> tuple[object, tuple[object, ...]] | None:
 def _latest(state: State) -> object:
     value: Any = state.value
     if type(value) is not dict:
-        if _reducer(type(value)) is not vars:
+        if (reduce := _reducer(type(value))) not in (vars, _fields):
             return value
-        value = vars(value)
+        value = reduce(value)
     if len(value) > MAX_PARTS:
         return value
     return {key: latest(key, item) for key, item in value.items()}
@@ -147,14 +147,17 @@ def _find_reducer(kind: type) -> Reducer | None:
         return _bounded(list)
     if "__dataclass_fields__" in dir(kind) and not kind.__dictoffset__:
         return _slots
-    is_record = any(
-        hasattr(kind, mark) for mark in ("__dataclass_fields__", "__pydantic_core_schema__")
-    )
-    return vars if is_record or kind is SimpleNamespace else None
+    if hasattr(kind, "__pydantic_extra__"):
+        return _fields
+    return vars if hasattr(kind, "__dataclass_fields__") or kind is SimpleNamespace else None
 
 
 def _bounded(copy: Callable[[Any], object]) -> Reducer:
     return lambda value: copy(value) if len(value) <= MAX_PARTS else UNKNOWN
+
+
+def _fields(model: Any) -> Mapping[str, object]:
+    return {**vars(model), **(model.__pydantic_extra__ or {})}
 
 
 def _slots(value: Any) -> Mapping[str, object]:

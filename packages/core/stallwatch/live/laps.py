@@ -15,7 +15,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from stallwatch.guard import guarded
-from stallwatch.live.fingerprint import fingerprint, mark_of, unique
+from stallwatch.live.fingerprint import State, fingerprint, mark_of, unique
 from stallwatch.stacks.frames import innermost_own_line
 
 if TYPE_CHECKING:
@@ -27,9 +27,11 @@ NEAR = 6  # a futile step counts if it comes three times within this many
 MAX_NESTED_PERIOD = 8
 POLLING_PAUSE = 0.25
 
+_UNCHANGING = (str, int, State)
 _FAILURE = re.compile(
     r"\b(error|exception|traceback|failed|failing|failures?|could ?n[o']t|cannot|can't|not found"
-    r"|invalid|denied|unable to)\b(?!\W{0,3}(null|none|false|0)\b)",
+    r"|invalid|denied|unable to)\b"
+    r"""(?!\W{0,3}(null|none|false|0)\b|["']?\s*[:=]\s*(""|''|\[\]|\{\}))""",
     re.IGNORECASE,
 )
 _NO_FAILURE = re.compile(r"\b(no|0|without) (errors?|failures?|failed)", re.IGNORECASE)
@@ -96,6 +98,16 @@ class Laps:
         self.loop: Loop | None = None
 
 
+def note_start(step: Step) -> None:
+    # Now, since the step may use its input up. A state is compared as the step leaves it.
+    if step.parent and step.kind != "model" and not isinstance(step.input, _UNCHANGING):
+        mark = fingerprint([step.input])
+        step.digest += unique() if mark is None else mark
+        step.noted = True
+    if step.depth > 2:
+        _note_descent(step)
+
+
 def note_finish(step: Step, parent: Step, now: float) -> None:
     run, output = step.run, step.output
     if step.kind == "model":
@@ -110,7 +122,8 @@ def note_finish(step: Step, parent: Step, now: float) -> None:
         parent.inner = step.name
     # A step that doesn't say what it works on may well work on something new each time.
     told = step.input is not None or step.digest or (output is not None and step.kind != "step")
-    mark = fingerprint([step.name, step.agent, step.digest, step.input, output]) if told else None
+    parts = [step.name, step.agent, step.digest, None if step.noted else step.input, output]
+    mark = fingerprint(parts) if told and not parent.fanning else None
     if mark is None:
         mark = unique()
     if step.kind != "model":
@@ -215,7 +228,7 @@ def reads_as_failure(output: object) -> bool:
     return bool(_FAILURE.search(output, 0, 300)) and not _NO_FAILURE.search(output, 0, 300)
 
 
-def note_descent(step: Step) -> None:
+def _note_descent(step: Step) -> None:
     """Laps can nest, as when two agents send back and forth and never return."""
     twins, ancestor = 0, step.parent
     for _ in range(2 * MAX_NESTED_PERIOD):

@@ -78,6 +78,7 @@ class Step:
         "erred",
         "excused",
         "failed",
+        "fanning",
         "inner",
         "input",
         "io",
@@ -85,6 +86,7 @@ class Step:
         "kind",
         "laps",
         "name",
+        "noted",
         "notes",
         "order",
         "output",
@@ -136,12 +138,12 @@ class Step:
         self.rejoin: Callable[[Callable[[], Any]], Any] | None = None
         self.notes: Any = None  # the adapter's own
         self.io: Activity | None = None
-        self.closed = self.armed = self.parked = self.replaced = self.erred = False
+        self.closed = self.armed = self.parked = self.replaced = self.erred = self.noted = False
         self.retryable = True
         self.thread: int | None = None
         self.task: Task[Any] | None = None
         self.context: Context | None = None
-        self.pauses = self.attempts = self.digest = 0
+        self.pauses = self.fanning = self.attempts = self.digest = 0
         self.excused = self.probed = self.probed_for = -inf
         self.inner: str | None = None  # the last tool that it called
         self.laps: laps.Laps | None = None
@@ -171,6 +173,13 @@ class Step:
             yield step
             step = step.parent
 
+    def ancestry(self) -> Iterator[Step]:
+        """`lineage`, and on through the runs of this watchdog that this run is inside."""
+        step: Step | None = self
+        while step is not None and step.run.watchdog is self.run.watchdog:
+            yield from step.lineage()
+            step = step.run.outer
+
     def open(self) -> Self:
         """Start watching this step. Raises if the work around it is being stopped."""
         run, parent = self.run, self.parent
@@ -182,8 +191,11 @@ class Step:
             run.look_by(now + run.settle)
         if run.policies is not None:
             run.policies.note_start(self)
-        if self.depth > 2 and self.input is not None:
-            laps.note_descent(self)
+        if self.input is not None:
+            try:
+                laps.note_start(self)
+            except Exception as problem:
+                fault("comparing laps", problem)
         return self
 
     def close(self, error: BaseException | None = None) -> None:
@@ -372,6 +384,15 @@ class Step:
     def excuse(self, seconds: float = 0.0) -> None:
         """This step is meant to be quiet for so long. Its clocks and the run's start after that."""
         self.excused = max(self.excused, self.run.clock() + seconds)
+
+    @contextmanager
+    def fanning_out(self) -> Iterator[None]:
+        """The children that finish inside the block are members of a batch, and so no laps."""
+        self.fanning += 1
+        try:
+            yield
+        finally:
+            self.fanning -= 1
 
     @contextmanager
     def paused(self, *, human: bool = False) -> Iterator[None]:

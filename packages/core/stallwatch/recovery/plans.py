@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING
 
 from stallwatch.live.tree import label
 from stallwatch.recovery.orders import Order
+from stallwatch.stacks.frames import function_of
 
 if TYPE_CHECKING:
     from stallwatch.cases import Case
     from stallwatch.detectors.scene import Finding, Scene
     from stallwatch.live.steps import Run, Step
     from stallwatch.recovery.policy import Recover
+
+# Functions that a framework runs in a node's step once its body has returned. Adapters add these.
+AFTER_THE_WORK: set[str] = set()
 
 
 def for_finding(case: Case, finding: Finding, scene: Scene) -> list[Order]:
@@ -37,13 +41,22 @@ def for_finding(case: Case, finding: Finding, scene: Scene) -> list[Order]:
         return [_give_up(case, (victims or steps)[0], policies.of(steps[0]))]
     orders: dict[Step, Order] = {}
     for step in steps:
-        order = _recovery(case, step, policies.of(step))
+        order = (
+            None if _has_done_its_work(step, scene) else _recovery(case, step, policies.of(step))
+        )
         if step.closed:  # it has finished meanwhile
             continue
         if order is None:
             return [_give_up(case, step, policies.of(step))]
         orders.setdefault(order.target, order)
     return list(orders.values())
+
+
+def _has_done_its_work(step: Step, scene: Scene) -> bool:
+    from stallwatch.diagnosis.trail import trail_of
+
+    trail = trail_of(step, scene.stacks) if step.kind == "node" else ()
+    return any(function_of(frame) in AFTER_THE_WORK for each in trail for frame in each.frames)
 
 
 def abort(case: Case, run: Run) -> Order:

@@ -57,7 +57,7 @@ class Policies:
 
     def of(self, step: Step) -> Recover | None:
         """The policy of the innermost step or agent that has one of its own."""
-        for each in step.lineage():
+        for each in step.ancestry():
             for name in _names(each):
                 if name in self.by_name:
                     return self.by_name[name]
@@ -69,7 +69,7 @@ class Policies:
             if name in self.by_name:
                 policy = self.by_name[name]
                 if policy is None or not policy.retries:
-                    for each in step.lineage():
+                    for each in step.ancestry():
                         each.retryable = False
                 return
 

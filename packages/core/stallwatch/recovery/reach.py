@@ -20,7 +20,11 @@ def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
     for actor in actors:
         block = stacks.look(actor).block
         for other in block.on if block.relation == "works" else ():
-            if other not in seen and stacks.step_of(other) in (None, step) and not _shared(other):
+            if (
+                other not in seen
+                and stacks.step_of(other) in (None, step)
+                and not _shared(other, step, stacks)
+            ):
                 seen.add(other)
                 actors.append(other)
     return [stacks.look(actor) for actor in actors]
@@ -32,8 +36,11 @@ def threads_among(workers: list[Sighting]) -> list[Sighting]:
     return threads[1:] if len(threads) > 1 and threads[0] is workers[0] else threads
 
 
-def _shared(actor: Any) -> bool:
+def _shared(actor: Any, step: Step, stacks: Snapshot) -> bool:
+    """A pool's job that others wait for too, unless it is known to run in this step."""
     if not is_a(actor, concurrent.futures.Future):
+        return False
+    if any(stacks.step_of(worker) is step for worker in stacks.look(actor).block.on):
         return False
     future: Any = actor
     return len(future._condition._waiters) + len(future._waiters) + len(future._done_callbacks) > 1

@@ -6,6 +6,7 @@ turn only if they then go on waiting.
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 from stallwatch.guard import guarded
 from stallwatch.live.tree import label
 from stallwatch.recovery import interrupts, plans
-from stallwatch.stacks.frames import function_of, is_ours, stack_of
+from stallwatch.stacks.frames import function_of, is_a, is_ours, stack_of
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Scene
@@ -28,12 +29,14 @@ UNWIND = 0.5  # for a parent to pass an exception on
 WAKE = 1.0  # for a wait that we can't end to end by itself
 CLEAN_UP = 2.5  # for `finally` blocks
 TRIES = 2
+MISSES = 50
 
 
 @dataclass
 class _Pressure:
     due: float = -inf
     tries: int = 0
+    misses: int = 0  # ticks at which it was not safe to interrupt
     unwoken: dict[int, object] = field(default_factory=dict)  # a thread -> where it was blocked
 
 
@@ -113,11 +116,17 @@ class Stopper:
                     self.add(plans.abort(order.case, step.run))
         elif running:
             if not sum(self._interrupt(order, step, each, pressure) for each in running):
-                pressure.due = scene.now
+                pressure.due, pressure.misses = scene.now, pressure.misses + 1
+                if pressure.misses == MISSES:
+                    name = label(step.name, step.agent)
+                    order.case.escalate(f"{name} is still running: no interrupt has reached it.")
                 return
             pressure.due = scene.now + (WAKE if pressure.unwoken else CLEAN_UP)
         elif step.task is not None and pressure.tries <= TRIES:
-            self._cancel(order, step, workers)
+            own: list[object] = [
+                each.actor for each in workers if scene.stacks.step_of(each.actor) is step
+            ]
+            self._cancel(order, step, workers, own)
         else:
             pressure.due = inf
             why = (
@@ -130,7 +139,7 @@ class Stopper:
                 threads.let_go(step)
         pressure.tries += 1
 
-    def _cancel(self, order: Order, step: Step, workers: list[Sighting]) -> None:
+    def _cancel(self, order: Order, step: Step, workers: list[Sighting], own: list[object]) -> None:
         def cancel() -> None:
             fresh = step not in order.struck
             order.cancel(step)
@@ -138,6 +147,13 @@ class Stopper:
                 if fresh:
                     order.case.note(f"interrupted {label(step.name, step.agent)}")
                 for each in workers:
+                    # `asyncio.wait` and its like pass no cancellation on.
+                    if (
+                        is_a(each.actor, asyncio.Task)
+                        and each.actor in own
+                        and not each.actor.cancelling()
+                    ):
+                        each.actor.cancel()
                     if each.block.kind == "subprocess" and each.block.wake:
                         with guarded("killing a child process"):
                             each.block.wake()

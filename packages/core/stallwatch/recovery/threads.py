@@ -82,14 +82,12 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
 
 
 def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> Step | None:
-    """The lost step whose result is the job's result, if running it anew does what was ordered."""
+    """The order's target, if its result is all that the job has left to give."""
     if lost and order.target is lost[-1] and order.target.rejoin is not None:
         return order.target
     for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
         if function_of(frame) == "stallwatch.live.steps.Step.call":
-            step: Step = local(frame, "self")
-            untouched = order.plan == "retry" and step.retryable and step.alive == step.started
-            return step if order.target in lost and (step is order.target or untouched) else None
+            return order.target if local(frame, "self") is order.target else None
         if not is_ours(frame) and module_of(frame) not in PASS_THROUGH:
             break
     return None

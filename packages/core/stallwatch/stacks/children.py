@@ -3,50 +3,58 @@
 from __future__ import annotations
 
 import os
-import shlex
+import platform
 import stat
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from stallwatch.stacks.blocks import Block
 
+_SHELLS = ("sh", "bash", "dash", "zsh", "cmd.exe")
+_READ, _WAIT = {"x86_64": ("0", "61"), "aarch64": ("63", "260")}.get(platform.machine(), ("", ""))
+
 
 def child_block(child: subprocess.Popen[Any], timeout: object) -> Block:
-    what = f"waits on the child process {_program(child.args)} (pid {child.pid})"
-    if child.returncode is not None or _is_zombie(child.pid):
-        what += ", which has ended, but something that it started holds its output open"
-
     def kill() -> None:
         pipes = [pipe for pipe in (child.stdout, child.stderr) if pipe and not pipe.closed]
         writers = _writers([pipe.fileno() for pipe in pipes])
         kill_trees([child.pid, *writers] if child.returncode is None else writers)
 
-    return Block("subprocess", what, timeout, child, wake=kill)
+    return Block("subprocess", _waiting_on(child.pid), timeout, child, wake=kill)
 
 
-def _program(args: Any) -> str:
-    first = args[0] if type(args) in (list, tuple) and args else args
-    if not isinstance(first, str | bytes | PurePath):
-        return "?"
-    words = [os.fsdecode(first)]
-    if first is args and not isinstance(first, PurePath):  # a shell line, perhaps `KEY=secret tool`
-        try:
-            words = [word for word in shlex.split(words[0]) if "=" not in word]
-        except ValueError:
-            words = []
-    return PurePath(words[0]).name if words else "sh"
+def processes_block(pids: list[int], timeout: object = None) -> Block:
+    return Block("subprocess", _waiting_on(pids[0]), timeout, wake=lambda: kill_trees(pids))
 
 
-def _is_zombie(pid: int) -> bool:
+def kernel_block(native_id: int | None) -> Block | None:
+    """On Linux, a wait for a child or on its pipe, whichever way the line was written."""
     import psutil
 
-    try:
-        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
+    with suppress(OSError, ValueError, psutil.Error):
+        call, first, *_ = Path(f"/proc/self/task/{native_id}/syscall").read_text().split()
+        number = int(first, 16)
+        awaited = _writers([number]) if call == _READ else [number] * (call == _WAIT)
+        children = {each.pid for each in psutil.Process().children(True)} if awaited else set()
+        if mine := [pid for pid in awaited if pid in children]:
+            return processes_block(mine)
+    return None
+
+
+def _waiting_on(pid: int) -> str:
+    """The name is the system's, since a command line is free to hold secrets anywhere."""
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            while process.name() in _SHELLS and (started := process.children()):
+                process = started[0]
+            return f"waits on the child process {process.name()} (pid {process.pid})"
+    return "waits on a child process that has ended, but what that started holds its output open"
 
 
 def _writers(descriptors: list[int]) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import gc
+import threading
 from collections.abc import Iterator
 from contextvars import Context
 from functools import cached_property, partial
@@ -69,6 +70,11 @@ class Pools:
         if threads := self._queued.get(id(future)):
             what = f"waits on a job queued in a pool with no free thread ({len(threads)} busy)"
             return Block("future", what, on=threads, any=True, relation="holds")
+        for thread in threading.enumerate():
+            if type(thread).__name__ == "_ExecutorManagerThread":
+                items = list(vars(thread)["pending_work_items"].values())
+                if any(item.future is future for item in items):
+                    return Block("subprocess", "waits on a job in a process pool")
         return None
 
 

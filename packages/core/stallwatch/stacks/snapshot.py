@@ -17,8 +17,10 @@ from stallwatch.guard import log
 from stallwatch.live.steps import CURRENT, Run, Step
 from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
+from stallwatch.stacks.children import kernel_block
 from stallwatch.stacks.frames import function_of, is_a, local, stack_of
-from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, read_thread
+from stallwatch.stacks.source import mentions
+from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, native_id, read_thread
 
 SECOND_GLANCE = 0.05
 
@@ -63,7 +65,9 @@ class Snapshot:
         if frames := self.stacks.get(ident):
             sighting.frames, sighting.thread = frames, ident
             sighting.spot = (frames[-1], frames[-1].f_lasti, cpu_time(ident))
-            sighting.block = read_thread(frames)
+            sighting.block = block = read_thread(frames)
+            if block.kind in ("unknown", "subprocess") and block.wake is None:
+                sighting.block = kernel_block(native_id(ident)) or block
 
     def _read_task(self, sighting: Sighting, task: asyncio.Task[Any]) -> None:
         loop = task.get_loop()
@@ -186,7 +190,11 @@ class Snapshot:
         if file not in self._holders:
             self._holders[file] = self._index_holders(file)
         holders = self._holders[file].get(id(lock), [])
-        return holders if len(holders) == 1 or "semaphore" in sighting.block.what else []
+        if "semaphore" not in sighting.block.what:
+            return holders if len(holders) == 1 else []
+        # A permit that is released by hand, in a callback say, has no holder that can be seen.
+        own = [frame for frame in sighting.frames if frame.f_code.co_filename == file]
+        return [] if not own or mentions(own[-1], ".release") else holders
 
     def _index_holders(self, file: str) -> dict[int, list[Actor]]:
         actors: dict[Actor, tuple[list[FrameType], list[Any]]] = {}

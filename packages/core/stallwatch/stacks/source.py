@@ -67,6 +67,12 @@ def held_by(frame: FrameType) -> Iterator[Any]:
             node = getattr(node, "parent", None)
 
 
+def mentions(frame: FrameType, text: str) -> bool:
+    import executing
+
+    return text in executing.Source.for_frame(frame).text
+
+
 def _statements(frame: FrameType) -> list[Any]:
     import executing
 

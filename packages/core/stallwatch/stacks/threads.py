@@ -18,7 +18,7 @@ from types import BuiltinFunctionType, FrameType, MethodDescriptorType
 from typing import Any
 
 from stallwatch.stacks.blocks import Block, in_http, library_tail
-from stallwatch.stacks.children import child_block, kill_trees
+from stallwatch.stacks.children import child_block, processes_block
 from stallwatch.stacks.frames import function_of, is_a, local, module_of
 from stallwatch.stacks.sockets import socket_block, socket_near, socket_of
 from stallwatch.stacks.source import UNRESOLVED, Site, attribute, site_of
@@ -74,9 +74,9 @@ def _child(tail: list[FrameType]) -> Block | None:
     if frame := _find(tail, "subprocess.Popen.communicate", "subprocess.Popen.wait"):
         return child_block(local(frame, "self"), local(frame, "timeout"))
     if frame := _find(tail, "multiprocessing.process.BaseProcess.join"):
-        pid = local(frame, "self").pid
-        what = f"waits on the child process python (pid {pid})"
-        return Block("subprocess", what, local(frame, "timeout"), wake=lambda: kill_trees([pid]))
+        return processes_block([local(frame, "self").pid], local(frame, "timeout"))
+    if frame := _find(tail, "concurrent.futures.process.ProcessPoolExecutor.shutdown"):
+        return processes_block(list(local(frame, "self")._processes))
     return None
 
 
@@ -197,12 +197,16 @@ def _child_behind(values: list[Any], frame: FrameType) -> subprocess.Popen[Any] 
     return None
 
 
+def native_id(ident: int) -> int | None:
+    thread: threading.Thread | None = threading._active.get(ident)  # type: ignore[attr-defined]
+    return None if thread is None else thread.native_id
+
+
 def cpu_time(ident: int) -> float | None:
     """A thread's CPU clock, on Linux. `pthread_getcpuclockid` can crash on one that has ended."""
-    thread = threading._active.get(ident)  # type: ignore[attr-defined]
-    if sys.platform != "linux" or thread is None or thread.native_id is None:
+    if sys.platform != "linux" or (native := native_id(ident)) is None:
         return None
     try:
-        return time.clock_gettime((~thread.native_id << 3) | 6)
+        return time.clock_gettime((~native << 3) | 6)
     except OSError:
         return None
