@@ -41,7 +41,7 @@ def test_what_cannot_be_watched_is_refused():
 
 
 def test_every_seam_is_there():
-    stallwatch_autogen.attach()
+    stallwatch_autogen.probe()
     found = stallwatch_autogen.seams.found
     assert found["autogen_agentchat.teams:BaseGroupChat.run_stream"]
     assert [place for place, there in found.items() if not there] == []

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import queue
 import socket
 import subprocess
@@ -76,6 +77,19 @@ def a_childs_pipe():
     with subprocess.Popen(SLEEPER, stdout=subprocess.PIPE) as child:
         for _ in child.stdout:  # here
             pass
+
+
+def a_shell_line():
+    subprocess.run(["KEY=$(echo hunter2 x) sleep 60; echo hunter2"], shell=True)  # here
+
+
+def a_childs_lines():
+    with subprocess.Popen(SLEEPER, stdout=subprocess.PIPE) as child:
+        list(iter(child.stdout.readline, b""))  # here
+
+
+def a_system_call():
+    os.system("sleep 60")  # here
 
 
 def a_busy_loop():
@@ -188,7 +202,7 @@ WAITS = [
     (a_timed_event, "event", "with a timeout of 1m 00s"),
     (a_queue, "queue", "empty queue"),
     (a_simple_queue, "queue", "no timeout is set"),
-    (a_future, "future", "no timeout is set"),
+    (a_future, "future", "waits on a future, and no timeout is set"),
     (a_semaphore, "lock", "semaphore"),
     (a_sleep, "sleep", "sleeps"),
     (a_lock, "lock", "with a timeout"),
@@ -196,6 +210,9 @@ WAITS = [
     (a_socket_file, "socket", "no timeout is set"),
     (a_child, "subprocess", "python"),
     (a_childs_pipe, "subprocess", "python"),
+    (a_shell_line, "subprocess", "process sleep"),
+    (a_childs_lines, "subprocess", "python"),
+    (a_system_call, "subprocess", "process sleep"),
     (a_busy_loop, "cpu", "computing"),
     (a_pool_job, "event", "event"),
     (an_inner_loop, "queue", "empty queue"),

@@ -192,3 +192,16 @@ def test_a_framework_with_nothing_left_to_run_is_a_deadlock(simulate):
         idle[0] = True
         dog.advance(1.5)
         assert [c.blocked_on for c in dog.opened[0].culprits] == ["nothing"]
+
+
+def test_a_semaphore_with_a_permit_that_a_timer_gives_back_is_no_deadlock(tmp_path):
+    source = """
+        import stallwatch, threading
+        permits = threading.Semaphore(2)
+        permits.acquire()
+        threading.Timer(2, permits.{}).start()
+        with stallwatch.Watchdog().run("r"), permits, permits:
+            pass
+    """
+    done = run_program(tmp_path, source.format("release"))
+    assert (done.returncode, done.incidents) == (0, [])

@@ -54,6 +54,10 @@ HEALTHY = {
     "steps that say nothing of their data": [("work", None, None)] * 50,
     "steps that give only a result": [("save", None, "ok")] * 50,
     "a constant step between silent ones": [("work", None, None), ("commit", "db", "ok")] * 20,
+    "a long prompt that differs near its end": [
+        ("label", [{"role": "user", "content": str(t)} for t in (*range(20), -n, "go")], "yes")
+        for n in range(2, 12)
+    ],
     "values too large to compare": [("edit", "x" * 1_000_000, "ok")] * 10,
     "objects that can't be seen into": [("next", threading.Event(), "ok")] * 10,
     "a few-shot prompt that differs in the middle": [
@@ -193,3 +197,17 @@ def test_polling_is_forgotten_once_real_progress_is_marked(simulate):
             if number == 5:
                 run.progress()
     assert not dog.opened
+
+
+def test_a_step_that_uses_up_its_input_is_compared_by_what_it_got(simulate):
+    dog, drain = simulate(), stallwatch.watched(list.clear)
+    with dog.run("r"):
+        for number in range(10):
+            drain([number])
+    assert not dog.opened
+
+
+def test_an_empty_error_field_is_no_error(simulate):
+    assert not play(
+        simulate(), [("check", "job", '{"state": "running", "error": ""}')] * 9, pause=1
+    )

@@ -392,3 +392,50 @@ async def test_a_plain_function_that_returns_a_coroutine_is_watched_as_it_is_awa
     pauses = iter([60, 0])
     dog = watch(stall_after=LIMIT, on_stall="retry")
     assert await watched(lambda: asyncio.sleep(next(pauses), "done"), watchdog=dog)() == "done"
+
+
+def test_a_nested_run_is_under_the_budgets_and_policies_of_the_step_around_it(watch):
+    policy = {"*": "retry", "charge": "abort"}
+    dog, charges = watch(stall_after=LIMIT, budgets={"slow": 60}, on_stall=policy), []
+
+    def nested(work, *args):
+        with dog.run("inner"):
+            work(*args)
+
+    watched(nested, name="slow", watchdog=dog)(time.sleep, 1)
+    charge = watched(charges.append, name="charge")
+    with pytest.raises(StallError):
+        watched(lambda: (nested(charge, 40), hang()), watchdog=dog)()
+    assert charges == [40]
+
+
+async def test_a_task_that_the_stuck_step_only_waits_for_is_stopped_with_it(watch):
+    tasks = []
+
+    async def work():
+        tasks.append(asyncio.create_task(asyncio.sleep(0 if tasks else 60)))
+        await asyncio.wait(tasks[-1:])
+
+    await watched(work, watchdog=watch(stall_after=LIMIT, on_stall="retry"))()
+    assert [task.cancelled() for task in tasks] == [True, False]
+
+
+def test_a_process_pool_of_the_stuck_step_is_ended(tmp_path):
+    source = """
+        import stallwatch, time
+        from concurrent.futures import ProcessPoolExecutor
+        with stallwatch.Watchdog(stall_after=1, on_stall="abort").run("r"):
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(time.sleep, 600).result()
+    """
+    done = run_program(tmp_path, source)
+    assert done.incidents[0]["culprits"][0]["detail"].startswith("waits on a job in a process pool")
+
+
+def test_a_librarys_import_is_let_finish_before_the_interrupt(watch, tmp_path, monkeypatch):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "slow_to_load.py").write_text("import time\ntime.sleep(1)\n")
+    monkeypatch.syspath_prepend(library)
+    with pytest.raises(StallError), watch(stall_after=LIMIT, on_stall="abort").run("r"):
+        hang() if __import__("slow_to_load") else None
+    assert sys.modules.pop("slow_to_load")

@@ -365,7 +365,6 @@ def test_a_crew_inside_a_tool_is_part_of_the_run(watch):
 def test_a_crew_inside_the_users_own_run_is_aborted_with_it(watch):
     watchdog, fetch = watch(budgets=FETCH, on_stall="abort"), Flaky()
     crew = crew_of(None, clerk(fetch))
-    stallwatch_crewai.attach()
     with pytest.raises(StallError) as raised, watchdog.run("job"):
         crew.kickoff()
     assert raised.value.incident.culprits[0].path[:2] == ["job", "crew"]

@@ -14,7 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, RetryPolicy, Send
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from stallwatch import Recover, StallError
 from stallwatch_langgraph import StallwatchCallback
@@ -332,3 +332,58 @@ def test_a_branch_or_tool_that_cannot_be_interrupted_is_retried_beside_it(tmp_pa
         done.stdout == "['', 'fine', 'node', 'tool'] ['fine', 'node', 'node', 'tool', 'tool']\n"
     ), done.stderr
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_a_chain_can_be_aborted_and_the_next_call_is_untouched(watch, mode):
+    chain = RunnableLambda(lambda text: text or hang()) | RunnableLambda(str.upper)
+    with pytest.raises(StallError):
+        run(chain, "", config(watch(stall_after=LIMIT, on_stall="abort")), mode)
+    assert run(chain, "a", {}, mode) == "A"
+
+
+def test_a_retried_node_keeps_its_answers_subgraphs_and_tasks(watch):
+    ran = []
+    pay = task(lambda: ran.append("pay"), name="pay")
+    inner = line_of(State, ("mail", lambda _: ran.append("mail")))
+
+    def order(state):
+        answer = interrupt("ok?")
+        pay().result()
+        inner.invoke({})
+        ran.append("order")
+        return {"report": answer if ran.count("order") > 1 else hang()}
+
+    graph = line_of(State, order, checkpointer=InMemorySaver())
+    options = config(watch(stall_after=LIMIT, on_stall="retry"), configurable={"thread_id": "1"})
+    graph.invoke({}, options)
+    assert graph.invoke(Command(resume="yes"), options)["report"] == "yes"
+    assert ran == ["pay", "mail", "order", "order"]
+
+
+def test_a_node_whose_router_hangs_is_not_run_again(watch):
+    ran = []
+    builder = StateGraph(State).add_node("a", lambda _: ran.append(1)).add_edge(START, "a")
+    graph = builder.add_conditional_edges("a", lambda _: hang()).compile()
+    with pytest.raises(StallError):
+        graph.invoke({}, config(watch(stall_after=LIMIT, on_stall="retry")))
+    assert ran == [1]
+
+
+def test_a_graph_inside_the_users_own_run_needs_no_line_and_no_import(tmp_path):
+    source = """
+        import stallwatch, threading
+        watchdog = stallwatch.Watchdog(stall_after=1, on_stall="abort")
+        from langgraph.checkpoint.memory import InMemorySaver
+        from langgraph.graph import START, MessagesState, StateGraph
+        class Stuck(InMemorySaver):
+            def put(self, *args):
+                threading.Event().wait()
+        builder = StateGraph(MessagesState).add_node("n", lambda _: None).add_edge(START, "n")
+        graph = builder.compile(name="inner", checkpointer=Stuck())
+        with watchdog.run("outer"):
+            graph.invoke({"messages": []}, {"thread_id": "1"})
+    """
+    done = run_program(tmp_path, source)
+    assert done.incidents[0]["culprits"][0]["path"] == ["outer", "inner"]
+    assert "StallError" in done.stderr

@@ -12,15 +12,19 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel, FakeListLLM
+from langchain_core.messages import HumanMessage
 from langchain_core.rate_limiters import InMemoryRateLimiter
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from stallwatch.adapter import current
 from stallwatch_langgraph import StallwatchCallback, seams
+from stallwatch_langgraph.seams import _WRAPPERS
 from support import run_program
 from support.graphs import MODES, chat, config, line_of, run
 from support.model_server import Call, Say
@@ -193,16 +197,15 @@ def test_every_seam_is_there(dog):
 
 
 def test_a_seam_that_is_gone_is_said_once_and_changes_no_result(tmp_path):
-    source = """
+    source = f"""
         import functools, importlib, os
         from langchain_core.language_models import FakeListChatModel
         from langgraph.graph import START, MessagesState, StateGraph
-        from stallwatch_langgraph import StallwatchCallback
-        from stallwatch_langgraph.seams import _WRAPPERS
+        import stallwatch.adapter
         llm = FakeListChatModel(responses=["hello"])
-        builder = StateGraph(MessagesState).add_node("n", lambda s: {"messages": llm.invoke("hi")})
+        builder = StateGraph(MessagesState).add_node("n", lambda s: dict(messages=llm.invoke("hi")))
         graph = builder.add_edge(START, "n").compile()
-        for place in [place for wrappers in _WRAPPERS.values() for place in wrappers]:
+        for place in {[place for wrappers in _WRAPPERS.values() for place in wrappers]}:
             if os.fork():
                 assert os.wait()[1] == 0
                 continue
@@ -211,12 +214,54 @@ def test_a_seam_that_is_gone_is_said_once_and_changes_no_result(tmp_path):
             owner = functools.reduce(getattr, owners, importlib.import_module(module))
             original = getattr(owner, name)
             delattr(owner, name)  # as if it had another name in this version
+            from stallwatch_langgraph import StallwatchCallback
             callback = StallwatchCallback()
             setattr(owner, name, original)
-            state = graph.invoke({"messages": "hi"}, {"callbacks": [callback]})
+            state = graph.invoke(dict(messages="hi"), dict(callbacks=[callback]))
             os._exit(state["messages"][-1].content != "hello")
     """
     done = run_program(tmp_path, source)
     assert (done.returncode, done.incidents) == (0, [])
     assert done.stderr.count("has no langgraph.pregel._runner:run_with_retry") == 1
     assert "Traceback" not in done.stderr
+
+
+def test_the_very_first_stream_of_a_process_is_watched_as_any_other(tmp_path):
+    source = """
+        from langgraph.graph import START, MessagesState, StateGraph
+        from stallwatch.adapter import current
+        from stallwatch_langgraph import StallwatchCallback
+        builder = StateGraph(MessagesState).add_node("n", lambda _: print(current().run.id))
+        graph = builder.add_edge(START, "n").compile()
+        list(graph.stream({"messages": []}, {"callbacks": [StallwatchCallback(run_id="first")]}))
+    """
+    assert run_program(tmp_path, source).stdout == "first\n"
+
+
+def test_a_chains_reader_may_be_slow(dog):
+    chain = RunnableLambda(str.upper) | FakeListChatModel(responses=["a"])
+    assert [time.sleep(2) or chunk.content for chunk in chain.stream("hi", config(dog))] == ["a"]
+
+
+def test_calls_that_differ_in_their_settings_or_share_a_batch_are_no_laps(dog):
+    llm, inner = FakeListChatModel(responses=["42"]), line_of(State, ("mail", lambda _: {}))
+
+    def node(state):
+        for number in range(8):
+            inner.invoke({}, {"configurable": {"user": number}})
+        for number in range(8):
+            llm.invoke("q", temperature=number / 10)
+        llm.generate([[HumanMessage("q")]] * 8)
+        return {"count": len(llm.batch(["q"] * 8, {"max_concurrency": 1}))}
+
+    assert line_of(State, node).invoke({}, config(dog))["count"] == 8
+
+
+def test_what_a_node_streams_is_progress(dog):
+    def talk(state):
+        for number in range(10):
+            time.sleep(0.25)
+            get_stream_writer()(number)
+
+    chunks = line_of(State, talk).stream({}, config(dog), stream_mode="custom")
+    assert list(chunks) == list(range(10))

@@ -11,7 +11,7 @@ from stallwatch.adapter import Mark, RunId
 from stallwatch_autogen import marks
 from stallwatch_autogen.families import belongs_to
 from stallwatch_autogen.interventions import Marker
-from stallwatch_autogen.wrappers import put_in_place
+from stallwatch_autogen.wrappers import attach
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class StallwatchIntervention(Marker):
 
     def __init__(self, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> None:
         self.mark = Mark(watchdog, run_id)
-        put_in_place()
+        attach()
 
 
 def watch(target: T, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> T:
@@ -37,7 +37,7 @@ def watch(target: T, watchdog: Watchdog | None = None, *, run_id: RunId | None =
     if not watchable and not any(belongs_to(kind, family) for family in _WATCHABLE):
         raise TypeError(f"stallwatch can't watch this {kind.__name__}: {_why_not(target)}")
     marks.put_on(target, Mark(watchdog, run_id))
-    put_in_place()
+    attach()
     return target
 
 
@@ -55,9 +55,3 @@ def _why_not(target: object) -> str:
     if isinstance(target, type):
         return f"pass an instance of {target.__name__}, not the class"
     return "expected an AutoGen team, chat agent or runtime"
-
-
-def install() -> None:
-    """Watch every runtime, team and chat agent in this process, with the default watchdog."""
-    put_in_place()
-    marks.watch_everything = True

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 
 from stallwatch.adapter import Wrapper, as_stream, for_each_subclass, wrap_methods
-from stallwatch_autogen import calls, interventions, runtime, teams, turns, values, workers
+from stallwatch_autogen import calls, interventions, marks, runtime, teams, turns, values, workers
 from stallwatch_autogen.families import as_step, belongs_to
 from stallwatch_autogen.internals import seams
 
@@ -68,7 +68,7 @@ def _wrap_component(kind: type) -> None:
 
 
 @cache
-def put_in_place() -> None:
+def attach() -> None:
     """Wrap what is imported, and the rest as it comes. Loads nothing beyond `autogen_core`."""
     values.register_core()
     seams.wrap(f"{_RUNTIME}.__init__", "finding StallwatchIntervention", interventions.wrap_init)
@@ -88,10 +88,16 @@ def put_in_place() -> None:
         for_each_subclass(runtimes, workers.wrap_runtime)
 
 
-def attach() -> None:
+def probe() -> None:
     """Put the wrappers in place, watching nothing, and check each of them for `seams.found`."""
-    put_in_place()
+    attach()
     for place, (feature, wrappers) in _FAMILIES.items():
         if find_spec(place.partition(".")[0]) is not None:
             for method in wrappers:
                 seams.get(f"{place}.{method}", feature)
+
+
+def install() -> None:
+    """Watch every runtime, team and chat agent in this process, with the default watchdog."""
+    attach()
+    marks.watch_everything = True

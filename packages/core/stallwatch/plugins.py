@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -13,8 +14,12 @@ from stallwatch.errors import SettingError
 from stallwatch.guard import fault, guarded
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from stallwatch.incident import Incident
     from stallwatch.settings import Settings
+
+ADAPTERS = "stallwatch.adapters"
 
 
 class Plugins:
@@ -88,11 +93,36 @@ def built_in(
 
 
 @cache
-def _installed() -> list[tuple[str, object]]:
+def on_import(action: str) -> None:
+    """Have each adapter "attach" or "install" as soon as the program has imported its framework.
+
+    An entry point in the group `stallwatch.adapters` is named for the module to wait for, and
+    points to the adapter's `install`. Its `attach`, if it has one, lies beside that.
+    """
+    import wrapt
+
+    def follow(entry: EntryPoint, framework: object) -> None:
+        with guarded(f"attaching to {entry.name}"):
+            if action == "install":
+                entry.load()()
+            elif attach := getattr(import_module(entry.module), action, None):
+                attach()
+
+    for entry in _entry_points().select(group=ADAPTERS):
+        wrapt.register_post_import_hook(partial(follow, entry), entry.name)
+
+
+@cache
+def _entry_points() -> Any:
     from importlib.metadata import entry_points
 
+    return entry_points()
+
+
+@cache
+def _installed() -> list[tuple[str, object]]:
     found = []
-    for entry in entry_points(group="stallwatch"):
+    for entry in _entry_points().select(group="stallwatch"):
         with guarded(f"loading the plugin {entry.name}"):
             found.append((entry.name, entry.load()))
     return found

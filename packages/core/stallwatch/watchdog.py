@@ -16,7 +16,7 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.errors import SettingError
 from stallwatch.guard import guarded
 from stallwatch.live.steps import Run, current, new_token
-from stallwatch.plugins import Plugins, built_in, call_one
+from stallwatch.plugins import Plugins, built_in, call_one, on_import
 from stallwatch.process import process
 from stallwatch.recovery import interrupts
 from stallwatch.settings import Settings
@@ -70,6 +70,7 @@ class Watchdog:
         limits = (settings.stall_after, settings.silent_after, *settings.budgets.values())
         self.settle = min(SETTLE, *limits)
         self._begin()
+        on_import("attach")  # whatever a watched run starts is watched too, on any framework
         interrupts.prepare(recovering=settings.on_stall.recovers)
         if settings.ping_url and settings.ping_when_idle:
             self.start()  # a worker is idle before its first run too

@@ -11,10 +11,10 @@ from crewai.tools.tool_failure import ToolFailure
 from crewai.utilities.string_utils import sanitize_tool_name
 
 from stallwatch import Step
-from stallwatch.adapter import UNKNOWN, current, guarded, reads_as_failure
+from stallwatch.adapter import UNKNOWN, Begin, current, guarded, reads_as_failure
 from stallwatch_crewai.private import tool_call_info
 from stallwatch_crewai.rejoin import claim
-from stallwatch_crewai.shells import Begin, Work, as_step, is_at_work, work_of
+from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
 
 _CHUNKS = frozenset({"llm_stream_chunk", "llm_thinking_chunk"})
 

@@ -12,15 +12,14 @@ from crewai.agents.agent_builder.base_agent import BaseAgent
 from crewai.flow.runtime import Flow
 
 from stallwatch import Watchdog
-from stallwatch.adapter import chosen
+from stallwatch.adapter import Mark, RunId
 
 T = TypeVar("T")
-RunId = str | Callable[[dict[str, Any]], object] | None
 
 LITE_AGENT = "crewai.lite_agent"  # deprecated, and not loaded unless the program asks for it
 
 
-class StallwatchStepCallback:
+class StallwatchStepCallback(Mark):
     """As the `step_callback` of a Crew or an Agent, has each of its kickoffs watched.
 
     `then` is a step callback of your own. `run_id` is the id of each run, or a function that
@@ -34,7 +33,7 @@ class StallwatchStepCallback:
         watchdog: Watchdog | None = None,
         *,
         then: Callable[[Any], object] | None = None,
-        run_id: RunId = None,
+        run_id: RunId | None = None,
     ) -> None:
         from stallwatch_crewai.seams import attach
 
@@ -42,19 +41,12 @@ class StallwatchStepCallback:
             raise TypeError("expected a stallwatch.Watchdog; pass your own step callback as then=")
         if then is not None and not callable(then):
             raise TypeError(f"then: expected a callable, got {type(then).__name__}")
-        self.watchdog, self.then, self.run_id = chosen(watchdog), then, run_id
+        super().__init__(watchdog, run_id)
+        self.then = then
         attach()
 
     def __call__(self, output: Any) -> object:
         return None if self.then is None else self.then(output)
-
-    def __deepcopy__(self, memo: object) -> StallwatchStepCallback:
-        return self
-
-    def id_for(self, inputs: object) -> str | None:
-        given = inputs if isinstance(inputs, dict) else {}
-        made = self.run_id(given) if callable(self.run_id) else self.run_id
-        return None if made is None else str(made)
 
 
 class Tags(Generic[T]):
@@ -75,7 +67,7 @@ class Tags(Generic[T]):
 watched: Tags[StallwatchStepCallback] = Tags()
 
 
-def watch(subject: T, watchdog: Watchdog | None = None, *, run_id: RunId = None) -> T:
+def watch(subject: T, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> T:
     """Have each kickoff of this Flow, Crew or Agent watched. Returns its argument."""
     from stallwatch_crewai.seams import attach_lite_agent
 

@@ -9,7 +9,7 @@ from crewai.hooks.dispatch import HookAborted
 
 import stallwatch
 from stallwatch import Incident, Run, Step, default_watchdog
-from stallwatch.adapter import current, guarded, innermost_own_line, scope
+from stallwatch.adapter import current, innermost_own_line, scope
 from stallwatch_crewai.marks import Tags, mark_on
 from stallwatch_crewai.shells import Work
 
@@ -41,8 +41,7 @@ def kickoff_step(subject: Any, name: str, kind: str, input: object) -> Step | No
     watchdog, run_id = None, None
     if (mark := mark_on(subject)) is not None:
         watchdog = mark.watchdog
-        with guarded("making a run's id"):
-            run_id = mark.id_for(input)
+        run_id = mark.id_for(input if isinstance(input, dict) else {})
     elif watch_everything and current() is None:
         watchdog = default_watchdog()
     step = scope(name, kind, watchdog, input, id=run_id)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from stallwatch.adapter import guarded
+from stallwatch.adapter import Wrapper, for_each_subclass, guarded, inside, wrap_methods
 from stallwatch_crewai import (
     calls,
     crews,
@@ -22,11 +19,10 @@ from stallwatch_crewai import (
     values,
 )
 from stallwatch_crewai.private import seams
-from stallwatch_crewai.shells import as_scope, inside
+from stallwatch_crewai.shells import as_scope
 
 __all__ = ["attach", "install", "seams"]
 
-Wrapper = Callable[[Any], Any]
 
 _CREW = "crewai.crew:Crew"
 _TASK = "crewai.task:Task"
@@ -36,7 +32,7 @@ _EXECUTOR = "crewai.agents.agent_executor:AgentExecutor"
 _FLOW = "crewai.flow.runtime:Flow"
 _TOOL = "crewai.tools.structured_tool:CrewStructuredTool"
 
-_human = partial(inside, pauses.asking)
+_human = inside(pauses.asking)
 
 _WRAPPERS: dict[str, dict[str, Wrapper]] = {
     "watching crews": {
@@ -46,7 +42,7 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
         f"{_CREW}.replay": partial(as_scope, crews.replay_step),
     },
     "telling a list of inputs from a loop": {
-        f"{_CREW}.{name}": partial(inside, crews.for_each)
+        f"{_CREW}.{name}": inside(crews.for_each)
         for name in ("kickoff_for_each", "kickoff_for_each_async", "akickoff_for_each")
     },
     "watching tasks": {
@@ -75,7 +71,7 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
         f"{_EXECUTOR}._execute_single_native_tool_call": rejoin.wrap_parallel_tool,
     },
     "telling a converter's retries from loops": {
-        f"crewai.utilities.converter:Converter.{name}": partial(inside, calls.starting_over)
+        f"crewai.utilities.converter:Converter.{name}": inside(calls.starting_over)
         for name in ("to_pydantic", "ato_pydantic", "to_json")
     },
     "counting tokens as progress": {
@@ -90,9 +86,7 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
         "crewai.hooks.llm_hooks:LLMCallHookContext.request_human_input": _human,
     },
     "excusing rate limits": {
-        "crewai.utilities.rpm_controller:RPMController.check_or_wait": partial(
-            inside, pauses.rate_limited
-        ),
+        "crewai.utilities.rpm_controller:RPMController.check_or_wait": inside(pauses.rate_limited),
         "crewai.llms.retry:get_retry_delay_seconds": pauses.wrap_backoff,
     },
     "following copied and restored crews": {
@@ -127,26 +121,9 @@ _FAMILIES: dict[str, tuple[str, tuple[str, ...], Wrapper]] = {
 def _wrap_family(base: Any, methods: tuple[str, ...], wrapper: Wrapper) -> None:
     """Wrap the methods in each subclass, present and future. Providers are imported on demand."""
 
-    def wrap(kind: type) -> None:
-        for name in methods:
-            method = inspect.getattr_static(kind, name, None)
-            if inspect.isfunction(method) and getattr(method, "_stallwatch", None) is not method:
-                wrapped: Any = functools.wraps(method)(wrapper(method))
-                wrapped._stallwatch = wrapped
-                setattr(kind, name, wrapped)
-
-    inherited = base.__pydantic_init_subclass__.__func__
-
-    def on_subclass(kind: type, /, **options: Any) -> None:
-        inherited(kind, **options)
-        with guarded("wrapping a subclass"):
-            wrap(kind)
-
-    base.__pydantic_init_subclass__ = classmethod(on_subclass)
-    kinds = [base]
-    for kind in kinds:
-        wrap(kind)
-        kinds += kind.__subclasses__()
+    wrap = partial(wrap_methods, wrappers=dict.fromkeys(methods, wrapper))
+    wrap(base)
+    for_each_subclass(base, wrap)
 
 
 def attach_lite_agent(module: object = None) -> None:
@@ -159,9 +136,7 @@ def attach() -> None:
     values.register()
     for look_up in (private.event_scopes, private.condition_events, private.tool_call_info):
         look_up()
-    for feature, wrappers in _WRAPPERS.items():
-        for place, wrapper in wrappers.items():
-            seams.wrap(place, feature, wrapper)
+    seams.wrap_all(_WRAPPERS)
     for place, (feature, methods, wrapper) in _FAMILIES.items():
         if present := tuple(name for name in methods if seams.get(f"{place}.{name}", feature)):
             with guarded(feature):

@@ -7,13 +7,12 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from stallwatch import StallError, Step
-from stallwatch.adapter import current, fault
+from stallwatch import StallError, Step, adapter
+from stallwatch.adapter import Begin, begun, current
 from stallwatch_crewai.private import event_scopes
-
-Begin = Callable[..., "Step | None"]
 
 WIND_DOWN_PAUSE, WIND_DOWN_PAUSES = 0.05, 200  # longer than it takes to abandon a thread
 
@@ -63,28 +62,11 @@ async def _aattempt(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return await fn(*args, **kwargs)
 
 
-def begun(begin: Begin, args: Any, kwargs: Any) -> Step | None:
-    try:
-        return begin(*args, **kwargs)
-    except Exception as error:
-        fault("opening a step", error)
-        return None
-
-
 def as_step(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Recovery may run the call again, or replace its result."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (step := begun(begin, args, kwargs)) is None:
-            return original(*args, **kwargs)
-        return step.call(_attempt, original, *args, **kwargs)
-
-    async def acall(*args: Any, **kwargs: Any) -> Any:
-        if (step := begun(begin, args, kwargs)) is None:
-            return await original(*args, **kwargs)
-        return await step.acall(_aattempt, original, *args, **kwargs)
-
-    return acall if inspect.iscoroutinefunction(original) else call
+    awaited = inspect.iscoroutinefunction(original)
+    attempt = partial(_aattempt if awaited else _attempt, original)
+    call: Callable[..., Any] = adapter.as_step(begin, awaited=awaited)(attempt)
+    return call
 
 
 def _winding_down(step: Step) -> Iterator[float]:
@@ -103,7 +85,7 @@ def as_scope(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
     """For a whole crew or flow, which is never run again: it holds finished work."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (step := begun(begin, args, kwargs)) is None:
+        if (step := begun(begin, *args, **kwargs)) is None:
             return original(*args, **kwargs)
         with step, closing_events():
             try:
@@ -115,7 +97,7 @@ def as_scope(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        if (step := begun(begin, args, kwargs)) is None:
+        if (step := begun(begin, *args, **kwargs)) is None:
             return await original(*args, **kwargs)
         with step, closing_events():
             try:
@@ -125,23 +107,5 @@ def as_scope(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
                     await asyncio.sleep(pause)
                 raise
         return result
-
-    return acall if inspect.iscoroutinefunction(original) else call
-
-
-def inside(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """In a watched run, make the call inside the context manager `around(step, *args)`."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (step := current()) is None:
-            return original(*args, **kwargs)
-        with around(step, *args):
-            return original(*args, **kwargs)
-
-    async def acall(*args: Any, **kwargs: Any) -> Any:
-        if (step := current()) is None:
-            return await original(*args, **kwargs)
-        with around(step, *args):
-            return await original(*args, **kwargs)
 
     return acall if inspect.iscoroutinefunction(original) else call

@@ -2,7 +2,7 @@
 
 from stallwatch.adapter import require
 
-require("langgraph", extra="langgraph")
+require("langgraph.pregel", extra="langgraph")
 
 from stallwatch_langgraph.callback import StallwatchCallback  # noqa: E402
 from stallwatch_langgraph.seams import attach, attach_to_loaded, install, seams  # noqa: E402

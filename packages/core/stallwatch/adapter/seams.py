@@ -18,10 +18,15 @@ _WRAPPED = "_stallwatch_wrapped"
 
 
 def require(module: str, extra: str) -> None:
-    """Fail in one line if a framework isn't installed."""
-    if importlib.util.find_spec(module) is None:
+    """Import a framework, or fail in one line if it isn't installed.
+
+    Call it first: the import may attach the adapter, whose modules must not be half loaded then.
+    """
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
         advice = f'install stallwatch with the extra "{extra}": pip install "stallwatch[{extra}]"'
-        raise ModuleNotFoundError(f"{module} is not installed; {advice}", name=module)
+        raise ModuleNotFoundError(f"{package} is not installed; {advice}", name=package)
+    importlib.import_module(module)
 
 
 class Seams:

@@ -24,8 +24,7 @@ from stallwatch.alerts.secrecy import masked
 from stallwatch.cli.options import settings_options
 from stallwatch.durations import spoken
 from stallwatch.incident import Incident, plain
-from stallwatch.install import ADAPTERS
-from stallwatch.plugins import built_in
+from stallwatch.plugins import ADAPTERS, built_in
 from stallwatch.recovery.policy import Policies, Recover
 from stallwatch.settings import PARSERS, Settings, variable
 from stallwatch.store.base import StoreError
@@ -108,7 +107,7 @@ def _check_frameworks() -> Iterator[bool]:
             click.echo(f"  {framework}, of unknown version")
         try:
             adapter = importlib.import_module(entry.module)
-            adapter.attach()
+            getattr(adapter, "probe", adapter.attach)()
             found: dict[str, bool] = adapter.seams.found
         except Exception as error:
             yield _verdict(False, f"{entry.module} can't attach: {error!r}", indent=4)

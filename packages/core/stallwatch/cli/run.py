@@ -17,7 +17,7 @@ from stallwatch.cli.launch import launch
 from stallwatch.cli.options import settings_options
 from stallwatch.errors import SettingError
 from stallwatch.guard import guarded, warn_once
-from stallwatch.install import attach_adapters
+from stallwatch.plugins import on_import
 from stallwatch.settings import PARSERS, Settings, variable
 from stallwatch.watchdog import Watchdog, make_default_with
 
@@ -79,7 +79,7 @@ def _watch(local_store: bool) -> None:
         return at_start
 
     make_default_with(cache(at_first_use))
-    attach_adapters()
+    on_import("install")
     wrapt.register_post_import_hook(partial(_follow_spawns, local_store), "multiprocessing.spawn")
 
 

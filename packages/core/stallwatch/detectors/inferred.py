@@ -111,7 +111,7 @@ class InferredDeadlocks:
 
 def _stranded_finding(scene: Scene, step: Step) -> Finding:
     now, run = scene.now, step.run
-    detail = "waits for a result, but no message is queued and no handler is running"
+    detail = "waits for a result, but nothing is queued or running that could bring it"
     if failed := [name for name, _, _, _, failed, _ in list(run.history)[-1:] if failed]:
         detail += f"; the last step, {plain(failed[0])}, failed without a reply"
     return Finding(

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from stallwatch.guard import guarded
 from stallwatch.live.tree import label
 from stallwatch.recovery import interrupts, plans
-from stallwatch.stacks.frames import function_of, is_a, is_ours, stack_of
+from stallwatch.stacks.frames import function_of, is_a, is_importing, is_ours, stack_of
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Scene
@@ -169,6 +169,9 @@ class Stopper:
         frames = stack_of(sys._current_frames().get(thread))
         if not frames or (is_ours(frames[-1]) and function_of(frames[-1]) != SLICED_SLEEP):
             return False  # never in the middle of our own bookkeeping
+        # An exception amid an import can leave the import lock held, and a library half loaded.
+        if pressure.misses < MISSES - 1 and is_importing(frames):
+            return False
         # A thread that the step only borrows must still be on the job or callback that was seen.
         borrowed = thread != step.thread or step.task is not None
         hosts = (

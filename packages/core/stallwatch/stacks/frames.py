@@ -7,6 +7,7 @@ import site
 import sys
 import sysconfig
 from functools import cache, lru_cache
+from itertools import takewhile
 from pathlib import PurePath
 from types import FrameType
 from typing import Any, TypeGuard, TypeVar
@@ -102,6 +103,12 @@ def innermost_own_line(frame: FrameType | None) -> str | None:
     while frame is not None and not is_users(frame):
         frame = frame.f_back
     return None if frame is None else line_of(frame)
+
+
+def is_importing(frames: list[FrameType]) -> bool:
+    """Whether the innermost call that the user's code made is loading a module."""
+    inner = takewhile(lambda frame: not is_users(frame), reversed(frames))
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in inner)
 
 
 def stopped_in_debugger() -> bool:
