@@ -122,17 +122,21 @@ async def test_tasks_that_await_each_other_are_found(watch):
         await asyncio.gather(*tasks.values(), return_exceptions=True)
 
 
-async def test_a_semaphore_whose_holders_all_want_another_permit_is_found(watch):
-    permits = asyncio.Semaphore(2)
-
-    async def work():
-        async with permits:
-            await asyncio.sleep(0.01)
+def test_a_semaphore_whose_holders_all_want_another_permit_is_found(tmp_path):
+    source = """
+        import asyncio, stallwatch
+        permits = asyncio.Semaphore(2)
+        async def work():
             async with permits:
-                pass
-
-    with pytest.raises(StallError, match="Deadlock"), watch(on_stall="abort").run("r") as run:
-        await asyncio.gather(run.step("a").acall(work), run.step("b").acall(work))
+                await asyncio.sleep(0.01)
+                async with permits:
+                    pass
+        async def main():
+            with stallwatch.Watchdog(on_stall="abort").run("r") as run:
+                await asyncio.gather(run.step("a").acall(work), run.step("b").acall(work))
+        asyncio.run(main())
+    """
+    assert run_program(tmp_path, source).incidents[0]["kind"] == "deadlock"
 
 
 def test_a_starved_pool_is_found(watch):
@@ -199,9 +203,9 @@ def test_a_semaphore_with_a_permit_that_a_timer_gives_back_is_no_deadlock(tmp_pa
         import stallwatch, threading
         permits = threading.Semaphore(2)
         permits.acquire()
-        threading.Timer(2, permits.{}).start()
+        threading.Timer(2, permits.release).start()
         with stallwatch.Watchdog().run("r"), permits, permits:
             pass
     """
-    done = run_program(tmp_path, source.format("release"))
+    done = run_program(tmp_path, source)
     assert (done.returncode, done.incidents) == (0, [])

@@ -11,7 +11,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import FakeListChatModel, FakeListLLM
+from langchain_core.language_models import FakeListChatModel, FakeListLLM, ParrotFakeChatModel
 from langchain_core.messages import HumanMessage
 from langchain_core.rate_limiters import InMemoryRateLimiter
 from langchain_core.runnables import RunnableLambda
@@ -244,7 +244,7 @@ def test_a_chains_reader_may_be_slow(dog):
 
 
 def test_calls_that_differ_in_their_settings_or_share_a_batch_are_no_laps(dog):
-    llm, inner = FakeListChatModel(responses=["42"]), line_of(State, ("mail", lambda _: {}))
+    llm, inner = ParrotFakeChatModel(), line_of(State, ("mail", lambda _: {}))
 
     def node(state):
         for number in range(8):

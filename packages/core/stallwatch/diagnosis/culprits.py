@@ -93,6 +93,8 @@ def _read(
             if death := stacks.dead_producer(block.subject, frames):
                 detail += f"; {death}"
                 advice = "fix that error, and have the producer pass its failures on to the waiter"
+    if "process pool" in detail:
+        advice = "find out what the job is stuck on, and wait for its result with a timeout"
     if frozen := _frozen_runs(last, scene):
         detail += f"; this blocks the event loop, which freezes {frozen}"
         advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"

@@ -479,7 +479,7 @@ class Run(Step):
         return Step(name, parent, kind, agent, input)
 
     def open(self) -> Self:
-        if (outer := current()) is not None:
+        if (outer := current()) is not None and not outer.run.inherited:
             outer.heartbeat()
             outer.pauses += 1  # this run is watched itself
             self.outer = outer

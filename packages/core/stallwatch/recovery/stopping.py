@@ -36,6 +36,7 @@ MISSES = 50
 class _Pressure:
     due: float = -inf
     tries: int = 0
+    killed: bool = False
     misses: int = 0  # ticks at which it was not safe to interrupt
     unwoken: dict[int, object] = field(default_factory=dict)  # a thread -> where it was blocked
 
@@ -47,7 +48,8 @@ class Stopper:
     def add(self, order: Order) -> None:
         self.orders[order] = {}
         if order.plan == "abort":
-            order.target.order = order
+            for step in list(order.target.run.steps):
+                step.order = order
 
     def advance(self, scene: Scene) -> None:
         for order in list(self.orders):
@@ -193,6 +195,11 @@ class Stopper:
         unmoved = frames[-1:] == sighting.frames[-1:]
         by_signal = interrupts.can_signal(thread)
         with guarded("waking a thread"):
+            if unmoved and block.wake and block.kind == "subprocess" and not pressure.killed:
+                # The child's end wakes the wait in good order. A signal is for if it doesn't.
+                pressure.killed, pressure.tries = True, pressure.tries - 1
+                block.wake()
+                return True
             if unmoved and block.wake and (block.kind == "subprocess" or not by_signal):
                 block.wake()
             elif unmoved and io is not None and io.in_flight and not by_signal:
