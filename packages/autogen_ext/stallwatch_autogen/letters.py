@@ -253,7 +253,7 @@ class Handler(Step):
         Step.__init__(self, letter.alias or agent, parent, "handler", agent, message)
         self.post, self.chain, self.generation = letter.post, letter.chain, letter.generation
         self.detached = not letter.awaited
-        self.compared = letter.awaited
+        self.compared = letter.awaited  # so the one send that starts a run has no laps
         self.batch = letter.overlap if letter.awaited else letter.generation
         self.tally: Errand | None = None
         # The handler of this generation that the awaited sends leading here began in.

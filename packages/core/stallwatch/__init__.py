@@ -5,7 +5,8 @@ from stallwatch.hooks import hookimpl
 from stallwatch.http.limits import HttpLimits
 from stallwatch.incident import Culprit, Incident
 from stallwatch.install import install
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.recovery.policy import Recover
 from stallwatch.signals import heartbeat, mark_progress, waiting_for_human, waiting_on
 from stallwatch.watchdog import Watchdog, default_watchdog

@@ -14,7 +14,7 @@ from stallwatch.recovery import plans
 from stallwatch.recovery.stopping import Stopper
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Run
+    from stallwatch.live.runs import Run
     from stallwatch.recovery.orders import Order
     from stallwatch.watchdog import Watchdog
 
@@ -36,6 +36,10 @@ class Case:
     def note(self, action: str) -> None:
         if len(self.actions) < 50:
             self.actions.append(action)
+
+    def retract(self, action: str) -> None:
+        if action in self.actions:
+            self.actions.remove(action)
 
     def escalate(self, why: str) -> None:
         if not self.escalated:

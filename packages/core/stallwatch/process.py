@@ -40,6 +40,7 @@ class Process:
         self._alarm = threading.Event()
         self._asleep = False
         self._served = False
+        self._last_host: threading.Thread | None = None
         self.latest: Watchdog | None = None  # the one that reports for the process as a whole
         self.main_ended: float | None = None
         self.hosts: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # threads that ran runs
@@ -75,12 +76,12 @@ class Process:
                 self.latest = None
 
     def note_run(self) -> None:
-        thread = threading.current_thread()
-        if thread is threading.main_thread():
-            interrupts.prepare(recovering=False)
-        else:
+        if (thread := threading.current_thread()) is not self._last_host:
+            self._last_host = thread
             self.hosts.add(thread)
-            self.serving = self.main_ended is not None
+            interrupts.prepare(recovering=False)
+        if self.main_ended is not None:
+            self.serving = True
         if self._asleep:
             self.wake()
 

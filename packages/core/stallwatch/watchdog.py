@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
-from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 from stallwatch.alerts.delivery import Delivery
@@ -15,7 +15,8 @@ from stallwatch.cases import Cases
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.errors import SettingError
 from stallwatch.guard import guarded
-from stallwatch.live.steps import Run, current, new_token
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import current
 from stallwatch.plugins import Plugins, built_in, call_one, on_import
 from stallwatch.process import process
 from stallwatch.recovery import interrupts
@@ -49,7 +50,7 @@ class Watchdog:
         notifly_token: str | None = None,
         ping_url: str | None = None,
         ping_when_idle: bool | None = None,
-        incident_log: str | PathLike[str] | None = None,
+        incident_log: str | os.PathLike[str] | None = None,
         store: str | None = None,
         run_id: str | None = None,
         on_incident: Callable[[Incident], object] | None = None,
@@ -77,7 +78,7 @@ class Watchdog:
 
     def _begin(self) -> None:
         """Set up all that belongs to one process."""
-        self.token = new_token()
+        self.token = os.urandom(4).hex()
         self.runs: dict[Run, None] = {}
         self.cases = Cases(self)
         self.delivery = Delivery(self.plugins)
@@ -159,13 +160,15 @@ class Watchdog:
 
     def admit(self, run: Run) -> None:
         self.runs[run] = None
-        self.start()
+        if not self._started:
+            self.start()
         process.note_run()
 
     def release(self, run: Run) -> None:
         if not run.failed:
             run.progressed = self.clock()
-        self._last_progress = max(self._last_progress, run.progressed)
+        if run.progressed > self._last_progress:
+            self._last_progress = run.progressed
         if run.loops or run.dead_ends:
             self._closing.append(run)
             process.wake()

@@ -6,7 +6,8 @@ from stallwatch.adapter.shells import Begin, as_scope, as_step, as_stream, begun
 from stallwatch.guard import fault, guarded, warn_once
 from stallwatch.live.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.live.laps import reads_as_failure
-from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Run, Step, current
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import CONTROL_FLOW, CURRENT, Step, current
 from stallwatch.live.streams import aiterate, closing_stream, iterate
 from stallwatch.live.waits import Wait
 from stallwatch.recovery.plans import AFTER_THE_WORK

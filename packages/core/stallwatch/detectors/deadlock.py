@@ -10,7 +10,8 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import plain
 from stallwatch.live import graph
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.live.tree import Named, Node, label
 from stallwatch.live.waits import CONFIRM_AFTER, Wait
 

@@ -16,7 +16,8 @@ from stallwatch.detectors.stall import excuse_if_at_terminal
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import Culprit, plain
 from stallwatch.live import graph
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.live.tree import Named, path_of, run_of
 from stallwatch.live.waits import Wait
 from stallwatch.stacks.tasks import waits_on_nobody

@@ -11,7 +11,8 @@ from stallwatch.live.tree import Tree
 
 if TYPE_CHECKING:
     from stallwatch.incident import Culprit
-    from stallwatch.live.steps import Run, Step
+    from stallwatch.live.runs import Run
+    from stallwatch.live.steps import Step
     from stallwatch.stacks.snapshot import Snapshot
     from stallwatch.watchdog import Watchdog
 

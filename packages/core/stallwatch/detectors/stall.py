@@ -13,7 +13,8 @@ from stallwatch.durations import spoken
 from stallwatch.hooks import hookimpl
 from stallwatch.incident import plain
 from stallwatch.live import graph
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.live.tree import Node, label, run_of
 from stallwatch.settings import Settings
 

@@ -10,7 +10,8 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.culprits import step_culprit
 from stallwatch.guard import guarded
 from stallwatch.incident import Culprit, Incident, Span, plain
-from stallwatch.live.steps import HISTORY, Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import HISTORY, Step
 from stallwatch.live.tree import label
 
 MAX_CULPRITS = 1000

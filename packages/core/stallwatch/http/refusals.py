@@ -13,7 +13,8 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.detectors.stall import allowances
 from stallwatch.durations import spoken
 from stallwatch.incident import plain
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 
 if TYPE_CHECKING:
     from stallwatch.http.exchange import Exchange

@@ -100,7 +100,12 @@ class Laps:
 
 def note_start(step: Step) -> None:
     # Now, since the step may use its input up. A state is compared as the step leaves it.
-    if step.parent and step.kind != "model" and not isinstance(step.input, _UNCHANGING):
+    if (
+        step.parent
+        and step.compared
+        and step.kind != "model"
+        and not isinstance(step.input, _UNCHANGING)
+    ):
         mark = fingerprint([step.input])
         step.digest += unique() if mark is None else mark
         step.noted = True

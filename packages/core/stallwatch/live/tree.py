@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stallwatch.incident import plain
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
 
 MAX_PATH = 24

@@ -14,7 +14,7 @@ from stallwatch.detectors.inferred import InferredDeadlocks
 from stallwatch.detectors.scene import Scene
 from stallwatch.guard import guarded
 from stallwatch.incident import Incident
-from stallwatch.live.steps import Run
+from stallwatch.live.runs import Run
 from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases

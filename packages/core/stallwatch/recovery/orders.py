@@ -64,13 +64,14 @@ class Order:
         self.struck.update(step.lineage())
         self.fired = True
 
-    def cancel(self, step: Step) -> None:
+    def cancel(self, step: Step) -> bool:
         """On the step's loop, where it can't be running at the same time."""
         if step.order is self and step.armed and (task := step.task) is not None:
             count, before = _cancelled.get(task, (0, task.cancelling()))
             _cancelled[task] = count + 1, before
             self.strike(step)
-            task.cancel()
+            return task.cancel()
+        return False
 
     def applies(self, step: Step, error: BaseException | None) -> bool:
         """Whether this order decides how an attempt ends, rather than its own result or error."""

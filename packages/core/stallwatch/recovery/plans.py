@@ -11,7 +11,8 @@ from stallwatch.stacks.frames import function_of
 if TYPE_CHECKING:
     from stallwatch.cases import Case
     from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.live.steps import Run, Step
+    from stallwatch.live.runs import Run
+    from stallwatch.live.steps import Step
     from stallwatch.recovery.policy import Recover
 
 # Functions that a framework runs in a node's step once its body has returned. Adapters add these.

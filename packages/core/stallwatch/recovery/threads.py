@@ -16,7 +16,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stallwatch.guard import guarded
-from stallwatch.live.steps import CURRENT, Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import CURRENT, Step
 from stallwatch.live.tree import label
 from stallwatch.stacks.frames import function_of, innermost_own_line, is_ours, local, module_of
 
@@ -53,8 +54,7 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
     futures = [f for s in lost if isinstance(f := s.run.futures.get(s), concurrent.futures.Future)]
     on_loop = any(s.task is not None for s in lost)
     order.strike(step)
-    if f"interrupted {name}" in case.actions:
-        case.actions.remove(f"interrupted {name}")
+    case.retract(f"interrupted {name}")
     if thread is not None and thread is not threading.main_thread():
         _abandoned.add(thread)
     if thread is None or (job is None and not futures and (on_loop or step.run in lost)):

@@ -14,7 +14,8 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.guard import log
-from stallwatch.live.steps import CURRENT, Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import CURRENT, Step
 from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
 from stallwatch.stacks.children import kernel_block

@@ -19,7 +19,8 @@ from stallwatch.store.base import Change
 from stallwatch.store.records import RunRecord, StepRecord, WaitRecord, encode, storable
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Run, Step
+    from stallwatch.live.runs import Run
+    from stallwatch.live.steps import Step
     from stallwatch.live.waits import Wait
 
 MAX_RUNS = 50_000

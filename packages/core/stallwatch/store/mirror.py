@@ -11,7 +11,8 @@ from hashlib import sha256
 from math import inf, isclose
 from typing import TYPE_CHECKING, NamedTuple
 
-from stallwatch.live.steps import Run, Step
+from stallwatch.live.runs import Run
+from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
 from stallwatch.store.records import Card, RunRecord, StepRecord
 

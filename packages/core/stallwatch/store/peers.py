@@ -11,7 +11,7 @@ from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, Reader, RunRecord, storable
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Run
+    from stallwatch.live.runs import Run
     from stallwatch.store.ledger import Ledger
 
 REREAD = 2.0  # no news comes of a process that dies

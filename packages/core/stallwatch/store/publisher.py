@@ -21,7 +21,7 @@ from stallwatch.store.peers import Peers
 from stallwatch.store.records import Reader, Reply, Request, encode, storable
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Run
+    from stallwatch.live.runs import Run
     from stallwatch.watchdog import Watchdog
 
 TICK = 0.25
