@@ -31,7 +31,7 @@ class Run(Step):
     )  # fmt: skip
 
     def __init__(self, watchdog: Watchdog, name: str, id: str | None) -> None:
-        self.run, self.depth, self.agent = self, -1, None
+        self.depth, self.agent = -1, None
         Step.__init__(self, name, self, "run")  # by name, as `super` is slow before 3.12
         self.parent = None
         self._id, self._serial = id, next(_serials)
@@ -65,6 +65,15 @@ class Run(Step):
         self.idle: dict[Step, Callable[[], bool]] = {}  # a step -> "nothing can ever wake it"
         # A step -> the detail and advice for its wait on an agent, if the adapter knows better.
         self.hints: dict[Step, Callable[[], tuple[str, str] | None]] = {}
+
+    @property
+    def run(self) -> Run:
+        """Not stored, since a cycle would leave every finished run to the garbage collector."""
+        return self
+
+    @run.setter
+    def run(self, itself: Run) -> None:
+        pass
 
     @property
     def id(self) -> str:
