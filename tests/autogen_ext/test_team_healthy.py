@@ -12,14 +12,24 @@ from autogen_agentchat.teams import (
     RoundRobinGroupChat,
     SelectorGroupChat,
 )
-from autogen_core import CancellationToken, SingleThreadedAgentRuntime
+from autogen_core import AgentId, CancellationToken, SingleThreadedAgentRuntime
 
 import stallwatch
 from stallwatch import StallError
 from stallwatch_autogen import StallwatchIntervention
 from stallwatch_autogen import watch as watched
 from support.model_server import Say
-from support.teams import Scripted, Speaker, call, forever, said, warm_client
+from support.teams import (
+    Scripted,
+    Speaker,
+    Text,
+    agent_id,
+    call,
+    forever,
+    runtime_of,
+    said,
+    warm_client,
+)
 
 LONG = 1.3  # twice the limit
 
@@ -216,3 +226,22 @@ async def test_a_watched_team_is_still_saved_and_loaded(watchdog):
     await first.run(task="Go.")
     await second.load_state(await first.save_state())
     assert said(await second.run()) == ["b 1"]
+
+
+async def test_one_message_to_many_keys_of_one_type_is_no_livelock(watchdog):
+    async def broadcast(agent, message):
+        return [await agent.send_message(message, AgentId("worker", f"w{n}")) for n in range(12)]
+
+    async def acknowledge(agent, message):
+        return "ok"
+
+    runtime = await runtime_of(watchdog, boss=broadcast, worker=acknowledge)
+    assert await runtime.send_message(Text("hello"), agent_id("boss")) == ["ok"] * 12
+    await runtime.stop_when_idle()
+
+
+async def test_namesakes_with_other_instructions_may_give_the_same_answer(watchdog):
+    with watchdog.run("jury"):
+        for number in range(9):
+            juror = AssistantAgent("juror", Scripted(lambda _: "YES"), system_message=str(number))
+            assert said(await juror.run(task="Guilty?"))[-1] == "YES"

@@ -160,6 +160,7 @@ def wrap_on_message(original: Method) -> Method:
             if letter.team is not None:
                 return await letter.team.relay(original, self, message, *args, **kwargs)
             step = Handler(letter, step, self.id.type, message)
+            step.digest = hash(self.id.key)  # another key is another agent
             return await step.acall(original, self, message, *args, **kwargs)
         except BaseException:
             # With nobody to hand it to, the runtime would log the error or shut down for all.

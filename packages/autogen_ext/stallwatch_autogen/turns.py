@@ -7,13 +7,15 @@ from contextlib import nullcontext
 from typing import Any
 
 from stallwatch import Step
-from stallwatch.adapter import aiterate, closing_stream, current, guarded
+from stallwatch.adapter import aiterate, closing_stream, current, guarded, mark_of
 from stallwatch_autogen import marks, values
 from stallwatch_autogen.families import belongs_to
 from stallwatch_autogen.letters import is_stopped
 from stallwatch_autogen.teams import TeamRun
 
 Start = Callable[[], AsyncIterator[Any]]
+
+_UNKNOWN_TOOL = "not found in any workbench"
 
 
 class Turn:
@@ -42,6 +44,7 @@ def turn_step(agent: Any, messages: Any = (), *args: Any, **kwargs: Any) -> Step
         return None
     values.register_chat()
     step.agent, step.notes = agent.name, Turn(agent)
+    step.digest = mark_of(getattr(agent, "_system_messages", None))  # namesakes may differ in it
     step.input = list(messages)  # a team empties the list that it passes
     if step.parent is not None and type(step.parent.notes) is TeamRun:
         step.parent.notes.turn_of(step)
@@ -99,11 +102,24 @@ async def _events(step: Step, start: Start, *, counted: bool) -> AsyncGenerator[
                         step.streamed(event.content)
                 elif not hasattr(event, "chat_message"):
                     step.streamed()
+                    if type(event).__name__ == "ToolCallExecutionEvent":
+                        _note_unknown_tools(step, event)
                 yield event
     finally:
         if is_stopped(step) and step.notes.is_assistants:
             with guarded("answering a stopped turn's tool calls"):
                 await _answer_calls(step.notes.agent.model_context)
+
+
+def _note_unknown_tools(turn: Step, event: Any) -> None:
+    """An assistant refuses these itself, and they are laps too. A made-up name is private."""
+    refused = [
+        each.name for each in event.content if each.is_error and _UNKNOWN_TOOL in each.content
+    ]
+    if refused:
+        step = Step("unknown tool", turn, "tool", None, refused)
+        step.failed, step.batch = True, event.id  # a subclass passes the same event on
+        step.open().close()
 
 
 async def _answer_calls(context: Any) -> None:

@@ -15,6 +15,7 @@ from stallwatch.adapter import UNKNOWN, Begin, current, guarded, reads_as_failur
 from stallwatch_crewai.private import tool_call_info
 from stallwatch_crewai.rejoin import claim
 from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
+from stallwatch_crewai.values import as_reply
 
 _CHUNKS = frozenset({"llm_stream_chunk", "llm_thinking_chunk"})
 
@@ -40,7 +41,9 @@ def tool_step(tool: Any, /, *args: Any, **kwargs: Any) -> Step | None:
     if (parent := current()) is None or is_at_work(tool):
         return None
     step = _tool_step(tool.name, parent, (args, kwargs) if args else kwargs)
-    step.notes = Work(tool)
+    step.notes, step.adopt = Work(tool), as_reply
+    if (work := _agents_work(parent)) and parent.retryable:
+        work.unanswered, parent.retryable = True, False
     step.review = lambda result: setattr(step, "failed", _has_failed(result))
     if tool.max_usage_count is not None:  # past it, a retry would only get CrewAI's refusal
         step.retryable = tool.current_usage_count + 1 < tool.max_usage_count
@@ -66,7 +69,7 @@ def model_step(model: Any, /, messages: Any = None, *args: Any, **kwargs: Any) -
         if (calls := _tool_calls(reply)) is not None:
             step.input, step.output = None, calls  # the tool's step stands for this lap
 
-    step.review = review
+    step.review, step.adopt = review, as_reply
     return step
 
 

@@ -233,6 +233,8 @@ def _answering(agent: Any, task: Any) -> Iterator[list[Any]]:
             _emit_stop(agent, task, scopes)
         raise
     work.answer = step.attempts, answer[0]
+    if work.unanswered and work.task is not None:
+        work.unanswered, step.retryable = False, True
 
 
 def _emit_stop(agent: Any, task: Any, scopes: Any) -> None:

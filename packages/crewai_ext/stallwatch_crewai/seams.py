@@ -32,6 +32,8 @@ _EXECUTOR = "crewai.agents.agent_executor:AgentExecutor"
 _FLOW = "crewai.flow.runtime:Flow"
 _TOOL = "crewai.tools.structured_tool:CrewStructuredTool"
 
+_COPIES = "following copied and restored crews"
+
 _human = inside(pauses.asking)
 
 _WRAPPERS: dict[str, dict[str, Wrapper]] = {
@@ -89,7 +91,7 @@ _WRAPPERS: dict[str, dict[str, Wrapper]] = {
         "crewai.utilities.rpm_controller:RPMController.check_or_wait": inside(pauses.rate_limited),
         "crewai.llms.retry:get_retry_delay_seconds": pauses.wrap_backoff,
     },
-    "following copied and restored crews": {
+    _COPIES: {
         f"{_CREW}.copy": names.wrap_copy,
         f"{_BASE_AGENT}.copy": names.wrap_copy,
         f"{_CREW}._restore_runtime": names.wrap_restore,
@@ -124,6 +126,11 @@ def _wrap_family(base: Any, methods: tuple[str, ...], wrapper: Wrapper) -> None:
     wrap = partial(wrap_methods, wrappers=dict.fromkeys(methods, wrapper))
     wrap(base)
     for_each_subclass(base, wrap)
+
+
+def follow_copies() -> None:
+    """From the import on: a copy that is made before any mark must keep its role's placeholders."""
+    seams.wrap_all({_COPIES: _WRAPPERS[_COPIES]})
 
 
 def attach_lite_agent(module: object = None) -> None:

@@ -26,6 +26,7 @@ class Work:
     turn: int = 0  # an agent's model calls, or a crew's sync tasks: what follows each is a batch
     tools_turn: int = -1  # the latest turn in which a tool ran
     started: set[object] = field(default_factory=set)  # a crew's tasks, or a flow's methods
+    unanswered: bool = False  # a retry would run its tools again, until it has an answer to keep
     answer: tuple[int, Any] | None = None  # the agent's answer to a task, and in which attempt
 
 

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from datetime import date
+from enum import Enum
 from itertools import islice
+from queue import Queue, SimpleQueue
 from typing import Any
 
 from crewai import CrewOutput, Task, TaskOutput
@@ -11,11 +17,13 @@ from crewai.flow.async_feedback import HumanFeedbackPending
 from crewai.flow.flow import Flow
 from crewai.lite_agent_output import LiteAgentOutput
 from crewai.tools.tool_failure import ToolFailure
+from pydantic import BaseModel
 
-from stallwatch.adapter import CONTROL_FLOW, State, compare_by
+from stallwatch.adapter import CONTROL_FLOW, UNKNOWN, State, compare_by
 
 MAX_KEYS = 500  # more than a fingerprint takes, so a larger state counts as changed
 
+_DATA = (int, float, str, bytes, tuple, dict, set, deque, Enum, date)
 _FLOWS_OWN = frozenset({*Flow.model_fields, *Flow.__private_attributes__})
 
 
@@ -41,11 +49,24 @@ def _method_input(given: MethodInput) -> object:
 def _counters(flow: Any) -> list[object]:
     """Some flows keep their place in attributes of their own, beside clients and models."""
     attributes = {**vars(flow), **(flow.__pydantic_private__ or {})}
-    return [
-        (len(value), value[-1:]) if isinstance(value, list) else value
-        for name, value in attributes.items()
-        if name not in _FLOWS_OWN and isinstance(value, int | float | str | list | dict | set)
-    ]
+    return [_place(value) for name, value in attributes.items() if name not in _FLOWS_OWN]
+
+
+def _place(value: Any) -> object:
+    if isinstance(value, list):
+        return len(value), value[-1:]
+    if isinstance(value, Queue | SimpleQueue | asyncio.Queue):
+        return value.qsize()
+    if isinstance(value, Iterator):
+        return UNKNOWN
+    is_crewais = any(kind.__module__.startswith("crewai.") for kind in type(value).__mro__)
+    is_record = not is_crewais and (is_dataclass(value) or isinstance(value, BaseModel))
+    return value if is_record or isinstance(value, _DATA) else None
+
+
+def as_reply(value: object) -> object:
+    """A fallback may hand a model's work to another agent or crew."""
+    return value.raw if isinstance(value, TaskOutput | CrewOutput | LiteAgentOutput) else value
 
 
 def register() -> None:

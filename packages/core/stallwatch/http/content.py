@@ -23,6 +23,7 @@ _BLANK_DATA = re.compile(rb'data:\s*(?:\{\s*\}|[\["]?' + _PING + rb'["\]]?)?\s*'
 _TOKEN = re.compile(rb'"delta": ?(?:\{"content": ?)?"[^"]')  # the usual event, known at a glance
 _HOLLOW_TYPE = re.compile(rb'"type": ?"(?:' + _PING + rb"|" + _PREAMBLE + rb')"')
 _HOLLOW_DELTA = re.compile(rb'"delta": ?\{(?: ?(?:"role": ?"\w+"|"\w+": ?(?:""|null|\[\])),?)* ?\}')
+_PING_LINE = re.compile(rb'\s*\{\s*(?:"(?:type|event)": ?"' + _PING + rb'"[^{}]{0,80})?\}\s*')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
@@ -64,14 +65,20 @@ def _is_more_than_padding(chunk: bytes) -> bool:
     return bool(chunk) and not chunk.isspace()
 
 
+def _is_more_than_pings(chunk: bytes) -> bool:
+    return any(line.strip() and not _PING_LINE.fullmatch(line) for line in chunk.splitlines())
+
+
 def is_event_stream(content_type: str) -> bool:
     return "text/event-stream" in content_type.lower()
 
 
 def sieve(library: Any, headers: Any, *, model: bool) -> Callable[[bytes], bool]:
     """A function that is given each chunk in turn, and says whether it brings real content."""
-    events = is_event_stream(headers.get("content-type", ""))
-    has_content: Callable[[bytes], bool] = Events() if events else _is_more_than_padding
+    kind = headers.get("content-type", "")
+    events, lines = is_event_stream(kind), "ndjson" in kind or "jsonl" in kind
+    has_content: Callable[[bytes], bool]
+    has_content = Events() if events else _is_more_than_pings if lines else _is_more_than_padding
     encoding = headers.get("content-encoding")
     if not encoding or not (events or model):  # a download isn't worth unpacking twice
         return has_content

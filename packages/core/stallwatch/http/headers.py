@@ -16,7 +16,10 @@ from stallwatch.incident import plain
 _MODEL_PATH = re.compile(
     r"(/chat/completions|/v1/completions|/v1/embeddings|:(streamG|g)enerateContent)/?$"
 )
-_GENERATION_PATH = re.compile(r"/(completions|responses|messages|embeddings)/?$")
+_GENERATION_PATH = re.compile(r"/(completions|responses|messages|embeddings|chat|generate)/?$")
+# Enough inside a model's step, though a callback may post to any service from there.
+_LIKELY_MODEL_PATH = re.compile(r"(/v1/(messages|responses)|/api/(chat|generate))/?$")
+_ACCOUNT = ("authorization", "x-api-key", "api-key", "openai-organization", "openai-project")
 _MODEL_CLIENT = re.compile(
     r"openai|anthropic|groq|cerebras|together|mistral|ollama|cohere|litellm|google-genai", re.I
 )
@@ -30,7 +33,9 @@ class Target:
         self.method = plain(request.method, 16)
         self.host = plain(url.netloc.decode("ascii"))
         self.origin = f"{url.scheme}://{self.host}"
-        self.mark = hash((self.method, self.origin, url.raw_path, body))
+        # The same request under another key is a fallback, not a retry.
+        account = tuple(map(headers.get, _ACCOUNT))
+        self.mark = hash((self.method, self.origin, url.raw_path, body, account))
         self.replayable = body is not None
 
         # The openai and anthropic SDKs, and others of their make, count their own retries.
@@ -42,9 +47,9 @@ class Target:
         self.model_path = posts and _MODEL_PATH.search(path) is not None
         # Whether it only asks a model for an answer, so that asking twice does no harm.
         self.generates = posts and (
-            (self.sdk and self.model_path)
-            or ((client or in_model_step) and _GENERATION_PATH.search(path) is not None)
-            or (in_model_step and not self.sdk)
+            ((self.sdk or in_model_step) and self.model_path)
+            or (client and _GENERATION_PATH.search(path) is not None)
+            or (in_model_step and _LIKELY_MODEL_PATH.search(path) is not None)
         )
         self.model = in_model_step or client or self.model_path
         self.reads = self.method in ("GET", "HEAD", "OPTIONS")
