@@ -16,6 +16,7 @@ import pytest
 
 import stallwatch
 from stallwatch import StallError
+from support import run_program
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(60)", "--token=hunter2"]
 HELD = threading.Lock()
@@ -253,8 +254,6 @@ def test_each_wait_is_named_with_its_line_and_then_interrupted(watch, hang, kind
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_producer_thread_that_died_is_named(tmp_path):
-    from support import run_program
-
     source = """
         import queue, stallwatch, threading
         replies = queue.Queue()
@@ -341,3 +340,23 @@ def test_a_blocked_loop_is_one_incident_that_names_the_runs_it_freezes(watch):
     [incident] = dog.opened
     assert incident.run == "blocker"
     assert 'freezes 3 runs ("victim", "blocker")' in incident.culprits[0].detail
+
+
+def test_no_collection_starts_while_the_interpreter_lists_its_threads(tmp_path):
+    """A finaliser that ran in there, and let a thread start or end, would freeze the process."""
+    source = """
+        import gc, threading
+        from stallwatch.stacks.frames import top_frames
+        class Litter:
+            def __del__(self):
+                threading.Thread(target=int).start()
+        for _ in range(200):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        gc.collect()
+        gc.set_threshold(100)
+        litter = Litter()
+        litter.cycle = litter
+        del litter
+        print(len(top_frames()) > 200, gc.isenabled())
+    """
+    assert run_program(tmp_path, source, timeout=30).stdout == "True True\n"

@@ -98,6 +98,7 @@ def test_the_result_is_the_same_without_each_seam(tmp_path):
 
         places = in_fork(lambda: attach() or list(seams.found))
         private = [place for place in places if "._" in place or ":_" in place]
+        private = [place for place in private if place not in seams.found]  # wrapped at import
         gone = [*private, "_original_role", "_pending_events", "_listen_condition"]
         with open("results.json", "w") as file:
             json.dump({name: in_fork(lambda: without(name)) for name in gone}, file)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+from stallwatch.lazy import lazy
 from stallwatch.live.tree import Tree
 
 if TYPE_CHECKING:
@@ -39,11 +39,11 @@ class Scene:
             self._trees[run] = Tree(run)
         return self._trees[run]
 
-    @cached_property
+    @lazy
     def any_declared(self) -> bool:
         return any(run.waits for run in list(self.watchdog.runs))
 
-    @cached_property
+    @lazy
     def stacks(self) -> Snapshot:
         from stallwatch.stacks.snapshot import Snapshot
 

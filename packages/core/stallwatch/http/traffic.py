@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from asyncio import _get_running_loop, current_task
 from collections import deque
@@ -63,12 +62,12 @@ class Traffic:
         return wording.wait(min(waited, key=lambda e: e.quiet_since), len(waited) - 1, now)
 
     def abort(self) -> None:
-        from stallwatch.stacks.frames import stack_of
+        from stallwatch.stacks.frames import stack_of, top_frames
         from stallwatch.stacks.sockets import shut, socket_near
 
         for exchange in self._waited_on():
             exchange.aborted = True
-            frames = stack_of(sys._current_frames().get(exchange.thread))
+            frames = stack_of(top_frames().get(exchange.thread))
             inside = [f for f in frames if f.f_globals.get("__name__", "").startswith(_SOCKETS)]
             if (sock := socket_near(inside)) is not None and exchange.busy:
                 shut(sock)

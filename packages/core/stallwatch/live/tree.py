@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from stallwatch.incident import plain
+from stallwatch.lazy import lazy
 from stallwatch.live.runs import Run
 from stallwatch.live.steps import Step
 from stallwatch.live.waits import Wait
@@ -47,7 +47,7 @@ class Tree:
             or all(each.detached and each in self.waits for each in self.children[step])
         ]
 
-    @cached_property
+    @lazy
     def by_name(self) -> dict[str, dict[Step, None]]:
         names: dict[str, dict[Step, None]] = {}
         for step in self.steps:

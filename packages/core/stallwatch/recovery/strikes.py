@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from stallwatch.guard import guarded
 from stallwatch.live.tree import label
 from stallwatch.recovery import interrupts
-from stallwatch.stacks.frames import function_of, is_a, is_importing, is_ours, stack_of
+from stallwatch.stacks.frames import function_of, is_a, is_importing, is_ours, stack_of, top_frames
 
 if TYPE_CHECKING:
     from stallwatch.live.steps import Step
@@ -68,7 +67,7 @@ def interrupt_thread(order: Order, step: Step, sighting: Sighting, pressure: Pre
     hosts = (f for f in reversed(sighting.frames) if function_of(f) in (POOL_JOB, LOOP_CALLBACK))
     anchor = next(hosts, None) if borrowed else None
     place = anchor.f_lasti if anchor else 0
-    frames = stack_of(sys._current_frames().get(thread))
+    frames = stack_of(top_frames().get(thread))
     if not frames or (anchor is not None and anchor not in frames[:-1]):
         return False
     if is_ours(frames[-1]) and function_of(frames[-1]) != SLICED_SLEEP:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import site
 import sys
 import sysconfig
+import threading
 from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import PurePath
@@ -14,6 +16,14 @@ from typing import Any, TypeGuard, TypeVar
 
 T = TypeVar("T")
 
+_collector = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_collector.acquire,
+        after_in_parent=_collector.release,
+        after_in_child=_collector.release,
+    )
+
 _DEBUGGER_STOPS = frozenset({"interaction", "do_wait_suspend", "_do_wait_suspend"})
 _DEBUGGERS = ("bdb", "pydevd")
 
@@ -21,6 +31,24 @@ _DEBUGGERS = ("bdb", "pydevd")
 def is_a(value: object, kind: type[T]) -> TypeGuard[T]:
     """`isinstance` that never asks the object, whose `__class__` may be a property."""
     return issubclass(type(value), kind)
+
+
+def top_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame.
+
+    Before 3.12 the collector can run inside `sys._current_frames`, which holds the lock that
+    threads need to start and end. That freezes the whole process.
+    """
+    if sys.version_info >= (3, 12):
+        return sys._current_frames()
+    with _collector:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def stack_of(top: FrameType | None) -> list[FrameType]:
@@ -115,7 +143,7 @@ def stopped_in_debugger() -> bool:
     """Whether pdb, one of its kin or an IDE's debugger is holding a thread at a breakpoint."""
     if not any(name in sys.modules for name in _DEBUGGERS):
         return False
-    for top in sys._current_frames().values():
+    for top in top_frames().values():
         frame: FrameType | None = top
         for _ in range(24):
             if frame is None:

@@ -8,11 +8,12 @@ import gc
 import threading
 from collections.abc import Iterator
 from contextvars import Context
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
+from stallwatch.lazy import lazy
 from stallwatch.stacks.blocks import Block
 from stallwatch.stacks.frames import function_of, is_a, local
 from stallwatch.stacks.source import closure_of
@@ -47,11 +48,11 @@ class Pools:
                     if (item := local(job, "self")) is not None:
                         self.jobs[thread] = PoolJob(thread, job, item, pool)
 
-    @cached_property
+    @lazy
     def _running(self) -> dict[int, PoolJob]:
         return {id(job.item.future): job for job in self.jobs.values()}
 
-    @cached_property
+    @lazy
     def _queued(self) -> dict[int, list[int]]:
         """A queued job's future -> its pool's threads, if they are all taken."""
         pools: dict[Any, list[int]] = {}

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from functools import cached_property
 from types import FrameType
 from typing import Any
 
 from stallwatch.guard import log
+from stallwatch.lazy import lazy
 from stallwatch.live.runs import Run
 from stallwatch.live.steps import CURRENT, Step
 from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
 from stallwatch.stacks.children import kernel_block
-from stallwatch.stacks.frames import function_of, is_a, local, stack_of
+from stallwatch.stacks.frames import function_of, is_a, local, stack_of, top_frames
 from stallwatch.stacks.source import mentions
 from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, native_id, read_thread
 
@@ -94,27 +93,27 @@ class Snapshot:
                     return Block("future", what, on=[blocker], relation="freezes")
         return Block()
 
-    @cached_property
+    @lazy
     def stacks(self) -> dict[int, list[FrameType]]:
-        tops = sys._current_frames()
+        tops = top_frames()
         return {
             ident: stack_of(top) for ident, top in tops.items() if ident != threading.get_ident()
         }
 
-    @cached_property
+    @lazy
     def pools(self) -> futures.Pools:
         return futures.Pools(self.stacks)
 
-    @cached_property
+    @lazy
     def _steps(self) -> list[Step]:
         return [step for run in self._runs() for step in list(run.steps)]
 
-    @cached_property
+    @lazy
     def _completing(self) -> dict[int, Step]:
         pairs = (pair for run in self._runs() if run.futures for pair in list(run.futures.items()))
         return {id(future): step for step, future in pairs}
 
-    @cached_property
+    @lazy
     def _loops(self) -> set[Any]:
         """The loops that have a step, and those that run on a thread of their own."""
         loops = {task.get_loop() for step in self._steps if (task := step.task)}
@@ -152,13 +151,13 @@ class Snapshot:
             return []
         return list(dict.fromkeys(s.run for s in self._steps if s.task and s.thread == ident))
 
-    @cached_property
+    @lazy
     def _later(self) -> tuple[dict[int, FrameType], dict[int, float]]:
         """The threads a moment on, and the CPU time that each has used meanwhile."""
         before = {ident: cpu_time(ident) for ident in self.stacks}
         time.sleep(SECOND_GLANCE)
         used = {i: (cpu_time(i) or then) - then for i, then in before.items() if then is not None}
-        return sys._current_frames(), used
+        return top_frames(), used
 
     def is_computing(self, sighting: Sighting) -> bool:
         tops, used = self._later
@@ -218,7 +217,7 @@ class Snapshot:
                 return task
         return ident
 
-    @cached_property
+    @lazy
     def _steps_by_thread(self) -> dict[Actor, Step]:
         on_threads = (s for s in self._steps if s.task is None and s.thread and not s.parked)
         return {step.thread: step for step in on_threads}  # the innermost opened last
@@ -244,7 +243,7 @@ class Snapshot:
         """Whether a timeout inside a step will end this task's wait, its own or an awaiter's."""
         return actor in self._timed
 
-    @cached_property
+    @lazy
     def _timed(self) -> set[Actor]:
         pending: list[Actor] = []
         for loop in self._loops:
