@@ -37,6 +37,7 @@ def main():
     os.environ.update(OFFLINE)
     from support.soak import soak
 
+    logging.getLogger("crewai").setLevel(logging.ERROR)
     logging.getLogger("stallwatch").addHandler(faults := Faults())
     burners = [subprocess.Popen([sys.executable, "-c", BURN]) for _ in range(os.cpu_count())]
     wrong = []
