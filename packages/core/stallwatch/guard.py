@@ -3,9 +3,23 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import MutableMapping
 from types import TracebackType
+from typing import Any
 
-log = logging.getLogger("stallwatch")
+
+class _Log(logging.LoggerAdapter[logging.Logger]):
+    """By default `dictConfig` disables all older loggers. Only its level may silence this one."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        self.logger.disabled = False
+        return self.logger.isEnabledFor(level)
+
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, Any]:
+        return msg, kwargs  # the inherited one drops a call's `extra`
+
+
+log = _Log(logging.getLogger("stallwatch"))
 
 MAX_SAID = 1000
 _said: set[object] = set()
