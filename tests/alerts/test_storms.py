@@ -169,3 +169,15 @@ def test_a_text_fits_any_limit_and_keeps_the_users_line(limit, name):
     text = Push(f"Stalled: {name}", lines, 9, "topic").text(limit, titled=True)
     assert len(text) <= limit
     assert "app.py:41" in text or limit < 100
+
+
+def test_only_processes_that_are_lost_together_share_a_push_and_each_is_named():
+    def loss(name):
+        summary = f'Process lost: {name} has not reported for 10.0s, with "job" open'
+        return stall(kind="process_lost", summary=summary)
+
+    names = {0: "a.py (pid 1)", 1: "b.py (pid 2)", 4: "c.py (pid 3)", 14: "d.py (pid 4)"}
+    sent = play([(at, loss(name)) for at, name in names.items()])
+    assert [(round(at), push.priority) for at, push in sent] == [(0, 10), (3, 5), (4, 10), (14, 10)]
+    assert "Lost together: a.py (pid 1); b.py (pid 2)." in sent[1][1].lines
+    assert ["c.py (pid 3)" in sent[2][1].title, "d.py (pid 4)" in sent[3][1].title] == [True, True]

@@ -28,14 +28,18 @@ MAX_NEW_STORMS = 30  # a minute; further causes share one storm
 MAX_STORMS = 1000  # past this the oldest is forgotten
 MAX_MEMBERS = 100_000  # past this a new storm begins
 MAX_NAMES = 5
+LOSS_WINDOW = 3.0  # processes that are lost further apart than this did not die together
+MAX_LOST_NAMED = 20
 
-_MIXED = "mixed"
+_MIXED, _LOST = "mixed", "process_lost"
 
 
 class Storm:
     def __init__(self, key: Hashable, first: Incident, now: float, flapping: bool) -> None:
         self.key, self.first, self.last, self.flapping = key, first, first, flapping
         self.topic = first.id
+        self.of_losses = key != _MIXED and first.kind == _LOST
+        self.lost: list[str] = []
         self.began = self.joined = self.changed = self.untold_since = now
         self.open: set[str] = set()
         self.runs: dict[str, str] = {}  # id -> name
@@ -53,6 +57,8 @@ class Storm:
         else:
             self.count, self.joined = self.count + 1, now
             self.runs[incident.run_id or incident.id] = incident.run
+            if self.of_losses and len(self.lost) < MAX_LOST_NAMED:
+                self.lost.append(text.lost_process(incident))
             if incident.status != "resolved":
                 self.open.add(incident.id)
         if incident.status == "resolved" and incident.outcome:
@@ -79,6 +85,8 @@ class Storm:
         grown = self.told is None or self.told[0] != self.count
         if not grown and (self.told == self._tally or not self.open or not self._has_recovery):
             return inf
+        if grown and self.of_losses:
+            return self.began + LOSS_WINDOW
         settled = min(self.changed + CALM, self.untold_since + UPDATE_GAP)
         return max(settled if self.open else self.untold_since + UPDATE_GAP, self.next_update)
 
@@ -105,7 +113,7 @@ class Storm:
             return self.alert(now) if self.told and self.told[0] != self.count else None
         title, lines = text.title(self.last), text.body(self.last)
         if self.count > 1:
-            what = "incident" if self.key == _MIXED else self.first.kind.replace("_", " ")
+            what = "incident" if self.key == _MIXED else text.noun(self.first)
             lasted = spoken(self.changed - self.began)
             title = f"Resolved after {lasted}: the {what} in {self._many()}"
             outcomes = self.outcomes.most_common(MAX_NAMES)
@@ -113,10 +121,15 @@ class Storm:
         return Push(title, lines, QUIET, self.topic, recovery=True)
 
     def _many(self) -> str:
+        if self.of_losses:
+            return f"{self.count} processes"
         of_runs = self.first.run_id is not None and len(self.runs) > 1
         return f"{len(self.runs)} runs" if of_runs else f"{self.count} cases"
 
     def _who(self) -> str:
+        if self.of_losses:
+            unnamed = self.count - len(self.lost)
+            return f"Lost together: {'; '.join(self.lost)}{f' and {unnamed} more' * bool(unnamed)}."
         counts = Counter(self.runs.values())
         names = [f'"{name}"' + f" ×{n}" * (n > 1) for name, n in counts.most_common(MAX_NAMES)]
         more = f" and {len(counts) - MAX_NAMES} more" * (len(counts) > MAX_NAMES)
@@ -149,7 +162,8 @@ class Storms:
             storm.note(incident, now)
 
     def _storm_for(self, incident: Incident, now: float) -> Storm:
-        key: Hashable = (incident.status, cause_of(incident))
+        lost = incident.kind == _LOST  # what a process was doing says little of why it was lost
+        key: Hashable = (incident.status, _LOST if lost else cause_of(incident))
         if storm := self._current(key, now):
             return storm
         recent = [storm for storm in self._recent if now < storm.began + FLAP_WINDOW]
@@ -157,7 +171,7 @@ class Storms:
             key = _MIXED
             if storm := self._current(key, now):
                 return storm
-        flapping = sum(storm.key == key for storm in recent) + 1 >= FLAPS
+        flapping = not lost and sum(storm.key == key for storm in recent) + 1 >= FLAPS
         storm = self._by_key[key] = Storm(key, incident, now, flapping)
         self._all[storm] = None
         self._recent.append(storm)
@@ -169,6 +183,8 @@ class Storms:
 
     def _current(self, key: Hashable, now: float) -> Storm | None:
         storm = self._by_key.get(key)
+        if storm and storm.of_losses and now >= storm.began + LOSS_WINDOW:
+            return None
         fresh = FLAP_WINDOW if key == _MIXED else STALE
         return storm if storm and now < storm.joined + fresh and storm.count < MAX_MEMBERS else None
 

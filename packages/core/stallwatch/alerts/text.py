@@ -23,10 +23,21 @@ def title(incident: Incident) -> str:
         after = "" if incident.lasted is None else f" after {spoken(incident.lasted)}"
         if incident.kind == "breaker":
             return f"Circuit breaker closed{after}"
-        return f'Resolved{after}: the {incident.kind.replace("_", " ")} in "{incident.run}"'
+        return f'Resolved{after}: the {noun(incident)} in "{incident.run}"'
     if incident.status == "escalated":
-        return f'Escalated: recovery did not settle the {incident.kind} in "{incident.run}"'
+        if incident.kind == "cancelled":
+            return f'Escalated: "{incident.run}" was cancelled, but part of it is still running'
+        return f'Escalated: recovery did not settle the {noun(incident)} in "{incident.run}"'
     return incident.summary
+
+
+def noun(incident: Incident) -> str:
+    return "cancellation" if incident.kind == "cancelled" else incident.kind.replace("_", " ")
+
+
+def lost_process(incident: Incident) -> str:
+    """The program, pid and host of a `process_lost`."""
+    return incident.summary.removeprefix("Process lost: ").partition(" has not reported")[0]
 
 
 def body(incident: Incident) -> list[str]:
