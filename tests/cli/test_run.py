@@ -26,7 +26,8 @@ def f(x: int): pass
 print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, names)
 print(type(__loader__), __main__.Thing is Thing, f.__annotations__, sys.exc_info())
 print(sys.stdin.read(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
-print(threading.active_count(), click.get_current_context(silent=True), sorted(os.environ))
+print(sys.version_info[:2] == (3, 12) or threading.active_count())
+print(click.get_current_context(silent=True), sorted(os.environ))
 atexit.register(lambda: print(pickle.dumps(Thing()), sys.argv))
 sys.exit(7)
 """
@@ -179,3 +180,15 @@ def test_install_attaches_before_or_after_the_import_and_only_once(tmp_path):
         StateGraph(dict).add_node(node).add_edge(START, "node").compile(name="g").invoke({})
     """
     assert run_program(tmp_path, source).stdout == "False\nstarted\n[['g', 'node']]\n"
+
+
+def test_a_first_run_after_the_main_thread_has_ended_is_watched(tmp_path):
+    source = """
+        import threading, time, stallwatch
+        def late():
+            threading.main_thread().join()
+            stallwatch.watched(time.sleep)(1.5)
+        threading.Thread(target=late).start()
+    """
+    done = run_program(tmp_path, source, before=(*RUN, "--stall-after", "0.3"))
+    assert "stall" in [incident["kind"] for incident in done.incidents]

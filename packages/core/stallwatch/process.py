@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stallwatch.guard import guarded
@@ -22,6 +23,26 @@ if TYPE_CHECKING:
 TICK = 0.1
 LOST_TIME = 0.5  # a tick that comes this late means that the process was not running
 EXIT_FLUSH = 5.0
+# These releases refuse to start a thread once the main one has ended.
+NO_LATE_THREADS = (3, 12) <= sys.version_info < (3, 12, 3)
+
+_FIRST_PID = os.getpid()
+
+
+def is_starting_worker() -> bool:
+    """Whether `multiprocessing` is still setting this process up as a copy of its parent."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and getattr(module.current_process(), "_inheriting", False))
+
+
+def is_worker() -> bool:
+    """Whether `multiprocessing` started this process."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and module.parent_process()) or is_starting_worker()
+
+
+def is_child() -> bool:
+    return os.getpid() != _FIRST_PID or is_worker()
 
 
 class Process:
@@ -30,6 +51,7 @@ class Process:
         self._watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
         self._owing: list[Watchdog] = []  # those with work left, which must not be collected
         self._hooked = False
+        self.farewells: list[Callable[[float], None]] = []  # last at exit, given the time left
         self._reset()
         if hasattr(os, "fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -136,6 +158,9 @@ class Process:
         deadline = time.monotonic() + EXIT_FLUSH
         for watchdog in self._all():
             watchdog.close(max(deadline - time.monotonic(), 0.1))
+        for farewell in self.farewells:
+            with guarded("leaving"):
+                farewell(max(deadline - time.monotonic(), 0.1))
 
     def _after_fork(self) -> None:
         watchdogs = list(self._watchdogs)

@@ -18,7 +18,7 @@ from stallwatch.guard import guarded
 from stallwatch.live.runs import Run
 from stallwatch.live.steps import current
 from stallwatch.plugins import Plugins, built_in, call_one, on_import
-from stallwatch.process import process
+from stallwatch.process import NO_LATE_THREADS, is_starting_worker, is_worker, process
 from stallwatch.recovery import interrupts
 from stallwatch.settings import Settings
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from stallwatch.recovery.policy import Policy
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
+STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
 
 
 class Watchdog:
@@ -73,8 +74,22 @@ class Watchdog:
         self._begin()
         on_import("attach")  # whatever a watched run starts is watched too, on any framework
         interrupts.prepare(recovering=settings.on_stall.recovers)
-        if settings.ping_url and settings.ping_when_idle:
-            self.start()  # a worker is idle before its first run too
+        self._idle_pings_asked_in = (
+            os.getpid() if ping_when_idle and not is_starting_worker() else 0
+        )
+        if self._starts_at_once():
+            self.start()
+
+    def _starts_at_once(self) -> bool:
+        if self.settings.ping_url and self.pings_when_idle:
+            return True  # a process is idle before its first run too
+        return NO_LATE_THREADS and self.threaded and not is_worker()
+
+    @property
+    def pings_when_idle(self) -> bool:
+        """A pool's idle worker must not vouch for its parent, so it doesn't inherit the setting."""
+        own = self._idle_pings_asked_in == os.getpid()
+        return self.settings.ping_when_idle and (own or not is_worker())
 
     def _begin(self) -> None:
         """Set up all that belongs to one process."""
@@ -84,6 +99,8 @@ class Watchdog:
         self.delivery = Delivery(self.plugins)
         # Told of each run that closes, on the run's own thread. Too hot a path for pluggy.
         self.on_release: Callable[[Run], None] | None = None
+        self.on_first_run: Callable[[], None] | None = None
+        self._close_by = inf
         self._last_progress = -inf
         self._closing: deque[Run] = deque()
         self._lock = threading.RLock()
@@ -125,11 +142,17 @@ class Watchdog:
     def close(self, timeout: float = 10.0) -> None:
         """Flush, and let go of threads and connections until the next run. Called at exit."""
         if self._started:
-            self.flush(timeout)
+            self._close_by = time.monotonic() + timeout
+            self.flush(timeout * (1 - STOP_SHARE))
             self._started = False
             process.forget(self)
             self.plugins.call("stallwatch_stop")
             self.delivery.stop()
+
+    @property
+    def time_to_close(self) -> float:
+        """For a stop hook: what is left of the time that `close` was given."""
+        return max(self._close_by - time.monotonic(), 0.0)
 
     def __enter__(self) -> Self:
         return self
@@ -162,6 +185,10 @@ class Watchdog:
         self.runs[run] = None
         if not self._started:
             self.start()
+        if (on_first_run := self.on_first_run) is not None:
+            self.on_first_run = None
+            with guarded("noting the first run"):
+                on_first_run()
         process.note_run()
 
     def release(self, run: Run) -> None:

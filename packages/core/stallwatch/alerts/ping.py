@@ -7,9 +7,10 @@ that a minute may have, one is kept for the exit.
 from __future__ import annotations
 
 import os
+import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from stallwatch.alerts.push import Undelivered
 from stallwatch.alerts.worker import Occasion, Worker
 from stallwatch.guard import log
 from stallwatch.hooks import hookimpl
+from stallwatch.process import is_child, process
 
 if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog
@@ -26,10 +28,12 @@ PER_MINUTE = 4
 SPACING = 20.0
 ATTEMPTS = 3  # for the same progress: told any later, it would vouch for a program that has hung
 POLL = 0.25
-PATIENCE = 2.0  # how long a flush or the exit waits for a ping
+PATIENCE, PATIENCE_IN_CHILD = 2.0, 0.5  # how long a flush or the exit waits for a ping
 
 # A process is idle only if all of these are: they may well share a URL.
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+# By pid and URL, since a program may make a watchdog for each job.
+_paces: dict[tuple[int, str], _Pace] = {}
 
 
 class Ping:
@@ -38,7 +42,6 @@ class Ping:
     def __init__(self, url: str) -> None:
         self._endpoint = Endpoint("ping_url", url)
         self.name = f"the ping at {self._endpoint.origin}"
-        self._pid = 0
 
     def send(self) -> None:
         self._endpoint.request("GET")
@@ -46,54 +49,101 @@ class Ping:
     @hookimpl
     def stallwatch_start(self, watchdog: Watchdog) -> None:
         _watchdogs.add(watchdog)
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._pace = _Pace(self.name, self._endpoint, weakref.ref(watchdog), watchdog.clock)
-        self._worker = Worker("ping", self, self._pace.ping_if_owed)
+        self._watchdog = weakref.ref(watchdog)
+        self._pace = _Pace(self.name, self._endpoint, watchdog)
+        if watchdog.threaded:  # the times of other clocks don't compare
+            for key, pace in list(_paces.items()):
+                if pace.is_spent():
+                    _paces.pop(key, None)
+            self._pace = _paces.setdefault((os.getpid(), str(self._endpoint.url)), self._pace)
+        self._pace.join(watchdog)
 
     @hookimpl
     def stallwatch_flush(self, timeout: float) -> None:
-        self._worker.call("flush", min(timeout, PATIENCE))
+        self._pace.flush(timeout)
 
     @hookimpl
     def stallwatch_stop(self) -> None:
-        self._worker.call("stop", PATIENCE)
+        if (watchdog := self._watchdog()) is not None:
+            self._pace.leave(watchdog)
 
 
 class _Pace:
-    def __init__(
-        self,
-        name: str,
-        endpoint: Endpoint,
-        watchdog: weakref.ref[Watchdog],
-        clock: Callable[[], float],
-    ) -> None:
-        self._name, self._endpoint, self._watchdog, self._clock = name, endpoint, watchdog, clock
-        self._sent = deque([-inf] * PER_MINUTE, maxlen=PER_MINUTE)
-        self._progress = -inf
-        self._attempts_left = 0
-        self._failing = False
+    """Pings one URL. Its thread outlives the last watchdog for as long as a ping is owed."""
 
-    def ping_if_owed(self, occasion: Occasion) -> float:
-        green, now = self._look(), self._clock()
-        has_room = now > self._sent[0 if occasion == "stop" else 1] + 60
+    def __init__(self, name: str, endpoint: Endpoint, first: Watchdog) -> None:
+        self._name, self._endpoint = name, endpoint
+        self._clock, self._lingers = first.clock, first.threaded
+        self._lock = threading.Lock()
+        self._watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+        self.worker: Worker | None = None
+        self._joined = 0
+        self._sent = deque([-inf] * PER_MINUTE, maxlen=PER_MINUTE)
+        self._progress = self._parting_progress = -inf
+        self._attempts_left = 0
+        self._failing = self._overdue = self._last_word = False
+
+    def join(self, watchdog: Watchdog) -> None:
+        with self._lock:
+            self._watchdogs.add(watchdog)
+            self._joined += 1
+            self.worker = self.worker or Worker("ping", self, self._work)
+
+    def leave(self, watchdog: Watchdog) -> None:
+        """The only watchdog's close is as good as the exit. One of a series leaves room for it."""
+        with self._lock:
+            self._parting_progress = max(self._parting_progress, watchdog.last_progress)
+            self._watchdogs.discard(watchdog)
+            self._last_word = self._joined == 1
+        self.flush(watchdog.time_to_close / 2)  # the store's goodbye comes after this
+
+    def exit(self, timeout: float) -> None:
+        self._last_word = True
+        self.flush(timeout)
+
+    def flush(self, timeout: float) -> None:
+        """A ping that has had all its patience is not waited for again."""
+        patience = PATIENCE_IN_CHILD if is_child() else PATIENCE
+        if (worker := self.worker) is not None:
+            timeout = 0.0 if self._overdue else min(timeout, patience)
+            if not worker.call("flush", timeout) and timeout == patience:
+                self._overdue = True
+
+    def is_spent(self) -> bool:
+        return bool(self._joined) and not self.worker and time.monotonic() > self._sent[-1] + 60
+
+    def _work(self, occasion: Occasion) -> float:
+        if occasion == "stop":
+            return inf
+        with self._lock:
+            watchdogs = list(self._watchdogs)
+            last_word, self._last_word = self._last_word, False
+        green, now = self._look(watchdogs), self._clock()
+        has_room = now > self._sent[0 if last_word else 1] + 60
         owed = self._attempts_left > 0
-        if occasion == "due":
+        if occasion == "due" and not last_word:
             owed = (owed or green) and now >= self._sent[-1] + SPACING
         if owed and has_room:
             self._sent.append(now)
             self._send()
+        with self._lock:
+            self._overdue = False
+            owed = self._attempts_left > 0 and self._lingers
+            unseen = self._last_word or self._parting_progress > self._progress
+            if self.worker and not (self._watchdogs or owed or unseen):
+                self.worker.call("stop", 0)
+                self.worker = None
         return POLL
 
-    def _look(self) -> bool:
+    def _look(self, watchdogs: list[Watchdog]) -> bool:
         """Note any progress. True if the process is well without it."""
-        if (watchdog := self._watchdog()) is None:
-            return False
-        if (progress := watchdog.last_progress) > self._progress:
+        progress = max([self._parting_progress, *(each.last_progress for each in watchdogs)])
+        if progress > self._progress:
             self._progress, self._attempts_left = progress, ATTEMPTS
-        if watchdog.settings.ping_when_idle and not any(each.busy for each in list(_watchdogs)):
+        idle_is_well = any(each.pings_when_idle for each in watchdogs)
+        if idle_is_well and not any(each.busy for each in list(_watchdogs)):
             return True
-        return any(run.humans for run in list(watchdog.runs))
+        return any(run.humans for each in watchdogs for run in list(each.runs))
 
     def _send(self) -> None:
         try:
@@ -105,3 +155,13 @@ class _Pace:
             self._failing = True
         else:
             self._attempts_left, self._failing = 0, False
+
+
+def _at_exit(timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for (pid, _), pace in list(_paces.items()):
+        if pid == os.getpid():
+            pace.exit(max(deadline - time.monotonic(), 0.0))
+
+
+process.farewells.append(_at_exit)

@@ -53,3 +53,6 @@ class Worker:
                 delay = self._work(occasion)
             if done is not None:
                 done.set()
+        while not self._calls.empty():  # calls that raced with the stop
+            if (done := self._calls.get()[1]) is not None:
+                done.set()

@@ -58,6 +58,9 @@ class Monitor(Watchdog):
         self._losses = Losses(self.picture, self._describe)
         self._outbox = Outbox(self.member, super().publish, self.clock)
 
+    def _starts_at_once(self) -> bool:
+        return False  # the ping's thread would meet a monitor that is half made
+
     def serve(self, until: Callable[[], object]) -> None:
         self.start()
         while not until():

@@ -26,6 +26,7 @@ class SharedState:
         self.publisher = publisher = Publisher(self._store.again(), watchdog)
         if watchdog.threaded:
             publisher.start()
+            watchdog.on_first_run = publisher.sign_on
             watchdog.on_release = publisher.note_release
 
     @hookimpl

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 import time
 import weakref
@@ -13,6 +11,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from stallwatch.guard import guarded
+from stallwatch.process import is_child
 from stallwatch.store.base import Change, Store, StoreError
 from stallwatch.store.knots import Knots
 from stallwatch.store.ledger import MAX_RUNS, Ledger
@@ -31,8 +30,6 @@ LAST_WORD = 1.0  # how long an exit waits for the store
 SIGN_ON = 0.2  # how long a process's first run does
 SIGN_OFF, SIGN_OFF_IN_CHILD = 0.05, 0.5  # and the end of its last open one
 MAX_DUMPS = 20  # runs of one id, in one reply
-
-_FIRST_PID = os.getpid()
 
 
 class Publisher:
@@ -54,17 +51,26 @@ class Publisher:
         self._thread = threading.Thread(target=self._run, name="stallwatch-store", daemon=True)
 
     def start(self) -> None:
-        """Waits for the first write, or a process that dies at once would never be missed."""
         self._thread.start()
+
+    def sign_on(self) -> None:
+        """Waits for the first write, or a process that dies at once would never be missed."""
         self._await_round(SIGN_ON)
 
     def stop(self) -> None:
         self._stopping = True
         self._alarm.set()
         if self._thread.is_alive():
-            self._thread.join(LAST_WORD if self.member.down_since is None else TICK)
+            self._thread.join(self._time_to_leave())
         elif self._thread.ident is None:  # a watchdog on a clock of its own has no threads
             self._leave()
+
+    def _time_to_leave(self) -> float:
+        """Never none at all: a goodbye that isn't heard makes a clean exit a loss."""
+        watchdog, slow = self._watchdog(), self._latency == inf
+        if watchdog is None or self.member.down_since is not None or (slow and is_child()):
+            return TICK
+        return max(min(LAST_WORD, watchdog.time_to_close), TICK)
 
     def note_look(self, runs: Iterable[Run]) -> None:
         if len(self._looked_at) < MAX_RUNS:
@@ -84,7 +90,7 @@ class Publisher:
         """
         self.note_end(run)
         if self._listed and not self._runs:
-            patience = SIGN_OFF_IN_CHILD if _is_child() else SIGN_OFF
+            patience = SIGN_OFF_IN_CHILD if is_child() else SIGN_OFF
             if self._latency < patience / 2:
                 self._await_round(patience)
 
@@ -185,8 +191,3 @@ class Publisher:
         finally:
             self._listed = False
             self._store.close()
-
-
-def _is_child() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    return os.getpid() != _FIRST_PID or bool(multiprocessing and multiprocessing.parent_process())
