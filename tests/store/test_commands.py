@@ -116,3 +116,15 @@ def test_an_unknown_run_a_silent_process_and_a_bad_store_are_errors(cli, world):
     ]:
         result = cli(*words)
         assert (result.exit_code, cause in result.output) == (code, True), result.output
+
+
+def test_cancel_fails_and_says_what_is_still_running_if_the_run_does_not_stop(cli, watch, place):
+    run = watch(store=place.url).run("stubborn").open()
+    run.watchdog.cancel = lambda run_id: True  # the order is taken, and never carried out
+    step = Step("crunch", run).open()
+    until(lambda: "crunch" in cli("top").output)
+    result = cli("cancel", "stubborn", "--timeout", "3")
+    step.close(), run.close()
+    assert (result.exit_code, "Cancelled" in result.output) == (1, False)
+    assert "is still running in" in result.output
+    assert "with crunch open" in result.output

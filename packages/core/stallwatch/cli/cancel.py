@@ -16,7 +16,8 @@ def command(run: str, store: str, timeout: float) -> None:
     """Stop a run, in every process that has it open. Its caller gets a StallError.
 
     RUN is an id from an alert or from `stallwatch top`, or a name that only one open run has.
-    The processes and their other runs go on.
+    The processes and their other runs go on. The exit status is 1 if the run has not closed
+    within --timeout.
     """
     for process, _ in answers(store, "cancel", run, timeout):
         click.echo(f'Cancelled "{plain(run)}" in {process.card.title}.')

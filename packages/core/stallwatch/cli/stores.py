@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Literal
@@ -34,7 +35,7 @@ timeout_option = click.option(
     metavar="TIME",
     type=seconds,
     default="10s",
-    help="How long to wait for the run's processes to answer. Default: 10s.",
+    help="How long to wait for the run's processes. Default: 10s.",
 )
 
 
@@ -52,7 +53,8 @@ def opened(url: str) -> Iterator[Store]:
 def answers(
     url: str, action: Literal["dump", "cancel"], run: str, timeout: float
 ) -> Iterator[tuple[Process, Reply]]:
-    """The replies of a run's processes. After them, an error for any that gave none."""
+    """The replies of the processes that did as asked. After them, an error for any that didn't."""
+    deadline = time.monotonic() + timeout
     with opened(url) as store:
         picture = Picture(store)
         try:
@@ -60,18 +62,37 @@ def answers(
         except requests.NoSuchRun as error:
             raise click.ClickException(str(error)) from None
         got = requests.ask(picture, action, run_id, processes, timeout)
-    yield from ((process, reply) for process, reply in got if reply and reply.found)
-    if silent := [_silence(process, run_id) for process, reply in got if reply is None]:
-        if action == "cancel":
-            silent.append(f"The request stands for {KEEP_MAIL}s, in case it comes back.")
-        raise click.ClickException("\n".join(silent))
-    if not any(reply and reply.found for _, reply in got):
+        found = [(process, reply) for process, reply in got if reply and reply.found]
+        told = [process for process, _ in found if action == "cancel"]
+        going = requests.outlasting(picture, run_id, told, deadline)
+    yield from ((process, reply) for process, reply in found if process not in going)
+    problems = [_silence(process, run_id) for process, reply in got if reply is None]
+    if problems and action == "cancel":
+        problems.append(f"The request stands for {KEEP_MAIL}s, in case it comes back.")
+    problems += [_still_running(process, run_id) for process in going]
+    if problems:
+        raise click.ClickException("\n".join(problems))
+    if not found:
         raise click.ClickException(f'the run "{plain(run)}" has just ended')
 
 
-def _silence(process: Process, run_id: str) -> str:
+def _open_steps(process: Process, run_id: str) -> str:
     records = [record for record in process.runs.values() if record.id == run_id]
     steps = [label(s.name, s.agent) for record in records for s in record.steps[1:]]
-    doing = f" It last had {', '.join(steps[-MAX_NAMED:])} open." if steps else ""
+    return ", ".join(steps[-MAX_NAMED:])
+
+
+def _silence(process: Process, run_id: str) -> str:
+    doing = f" It last had {steps} open." if (steps := _open_steps(process, run_id)) else ""
     why = f"has not reported for {spoken(process.age)}" if process.lapsed else "did not answer"
     return f"{process.card.title} {why}: it was killed, or is frozen whole.{doing}"
+
+
+def _still_running(process: Process, run_id: str) -> str:
+    doing = f", with {steps} open" if (steps := _open_steps(process, run_id)) else ""
+    ours = (each for each in process.incidents.values() if each.run_id == run_id)
+    why = "".join(f" {plain(each.outcome, 300)}" for each in ours if each.kind == "cancelled")
+    return (
+        f"The run was told to stop, but is still running in {process.card.title}{doing}."
+        f"{why.rstrip()} `stallwatch dump {plain(run_id)}` shows where."
+    )

@@ -66,3 +66,20 @@ def ask(
             if reply := picture.reader.read(body, Reply):
                 replies[reply.process] = reply
     return [Answer(process, replies.get(process.id)) for process in processes]
+
+
+def outlasting(
+    picture: Picture, run_id: str, processes: list[Process], deadline: float
+) -> list[Process]:
+    """Wait for a run to close, and list the processes in which it hasn't by the deadline.
+
+    A later run of the same id is another run.
+    """
+    parts = [(p, key) for p in processes for key, record in p.runs.items() if record.id == run_id]
+    while parts:
+        picture.refresh()
+        parts = [(process, key) for process, key in parts if key in process.runs]
+        if not parts or time.monotonic() >= deadline:
+            break
+        time.sleep(POLL)
+    return list({process.id: process for process, _ in parts}.values())
