@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from stallwatch import Culprit, SettingError, Watchdog
+from stallwatch.alerts.notify import services
 from support import PATIENCE
 from support.alert_server import stall
 
@@ -121,3 +122,35 @@ def test_without_apprise_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(SettingError, match=r"stallwatch\[notify\]"):
         Watchdog(notify=[SLACK])
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("json://localhost/a, json:/localhost/secret", "URL 2"),
+        ("json//localhost/secret, json://localhost/b", "URL 1"),
+        ("secret json://localhost/b", "URL 1"),
+        ("json://localhost/a,json:localhost/secret", "runs on"),
+        ("json://localhost/secret # ops", "runs on"),
+        ("['json://localhost/secret']", r'double quotes as in \["ntfy'),
+    ],
+)
+def test_a_slip_in_a_list_fails_at_construction_without_its_secret(typed, cause):
+    with pytest.raises(SettingError, match=cause) as caught:
+        Watchdog(notify=typed)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "{}, {},",
+        "{};{}",
+        "{}\r\n{}",
+        '"{} {}"',
+        "'{}', '{}'",
+        "{}/1, 2 mailto://me:ab cd@example.com?to=a@example.com, b@example.com&name=A B",
+    ],
+)
+def test_lists_as_people_type_them(typed):
+    assert len(services([typed.format(TELEGRAM, SLACK)])) == 2

@@ -143,6 +143,7 @@ def test_a_graph_is_watched_once_with_or_without_the_line(tmp_path):
         (["missing.py"], "can't open 'missing.py': no such file"),
         (["python", "app.py"], 'leave out "python"'),
         (["--stall-after", "soon", __file__], "stall_after: expected a positive duration"),
+        (["--budgets", "{'a': 1}", __file__], 'double quotes as in {"name": "5m"}'),
         (["--store", "local", "--no-store", __file__], "exclude each other"),
     ],
 )
@@ -192,3 +193,29 @@ def test_a_first_run_after_the_main_thread_has_ended_is_watched(tmp_path):
     """
     done = run_program(tmp_path, source, before=(*RUN, "--stall-after", "0.3"))
     assert "stall" in [incident["kind"] for incident in done.incidents]
+
+
+def test_a_programs_own_watchdog_gets_the_local_store(tmp_path):
+    source = "import stallwatch; print(stallwatch.Watchdog().settings.store)"
+    assert run_program(tmp_path, source, before=RUN).stdout == "local\n"
+    assert run_program(tmp_path, source, before=(*RUN, "--no-store")).stdout == "None\n"
+
+
+def test_relative_paths_stay_put_when_the_program_changes_directory(tmp_path):
+    source = """
+        import os, stallwatch
+        os.chdir("/")
+        settings = stallwatch.Watchdog().settings
+        print(settings.incident_log, settings.store)
+    """
+    env = {"STALLWATCH_STORE": "sqlite:///./runs.db"}
+    done = run_program(tmp_path, source, before=(*RUN, "--incident-log", "log"), env=env)
+    assert done.stdout == f"{tmp_path}/log sqlite://{tmp_path}/runs.db\n"
+
+
+@pytest.mark.parametrize("command", ["run", "check", "monitor"])
+def test_a_second_url_without_its_flag_is_not_echoed(command):
+    words = [command, "--notify", "json://localhost/a", "json://localhost/secret", __file__]
+    result = CliRunner().invoke(main, words)
+    assert (result.exit_code, "secret" in result.output) == (2, False)
+    assert "--notify URL --notify URL" in result.output

@@ -19,6 +19,9 @@ STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
 PREFIX = "STALLWATCH_"
 
+# For a setting that has neither an argument nor a variable. `stallwatch run` puts its store here.
+fallbacks: dict[str, Callable[[], str]] = {}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -47,6 +50,8 @@ class Settings:
             value, label = given.get(name), name
             if value is None:
                 value, label = os.environ.get(variable(name), ""), f"{name} ({variable(name)})"
+                if not value.strip() and name in fallbacks:
+                    value = fallbacks[name]()
                 if not value.strip():
                     continue
             try:
@@ -64,10 +69,23 @@ def variable(name: str) -> str:
     return name.upper() if name.startswith("notifly_") else PREFIX + name.upper()
 
 
-def _table(value: object) -> Mapping[str, Any]:
-    table = json.loads(value) if isinstance(value, str) and value.startswith("{") else value
+def _decoded(value: object, example: str) -> object:
+    """Text that opens as the example does is JSON."""
+    if not isinstance(value, str) or not value.startswith(example[0]):
+        return value
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"expected JSON, with double quotes as in {example}; "
+            f"it can't be read from character {error.pos + 1} on"
+        ) from None
+
+
+def _table(value: object, example: str = '{"name": "5m"}') -> Mapping[str, Any]:
+    table = _decoded(value, example)
     if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
-        raise TypeError('expected a table with names as keys, in JSON such as {"name": "5m"}')
+        raise TypeError(f"expected a table with names as keys, in JSON such as {example}")
     return table
 
 
@@ -82,11 +100,14 @@ def _budgets(value: object) -> dict[str, float]:
 
 
 def _on_stall(value: object) -> Policies:
-    return Policies.parse(_table(value) if isinstance(value, str) and "{" in value else value)
+    is_table = isinstance(value, str) and "{" in value
+    return Policies.parse(_table(value, '{"search": "retry"}') if is_table else value)
 
 
 def _http(value: object) -> HttpLimits:
-    return value if isinstance(value, HttpLimits) else HttpLimits(**_table(value))
+    if isinstance(value, HttpLimits):
+        return value
+    return HttpLimits(**_table(value, '{"first_byte": "60s"}'))
 
 
 def _text(value: object) -> str:
@@ -96,7 +117,7 @@ def _text(value: object) -> str:
 
 
 def _urls(value: object) -> tuple[str, ...]:
-    urls = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    urls = _decoded(value, '["ntfy://one", "ntfy://two"]')
     return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import apprise
 from apprise.conversion import convert_between
-from apprise.utils.parse import parse_qsd, parse_urls
+from apprise.utils.parse import parse_qsd
 
 from stallwatch.alerts.push import Push, Undelivered, shortened
 from stallwatch.alerts.secrecy import masked, unlogged
@@ -36,12 +36,23 @@ _TOPIC_FIELDS = {"NotifyPagerDuty": "dedup", "NotifyOpsgenie": "alias", "NotifyJ
 # These draw Markdown even in what Apprise sends them as text.
 _ALWAYS_MARKDOWN = ("NotifyDiscord", "NotifyMattermost", "NotifyRocketChat", "NotifyZulip")
 _MENTION = re.compile(r"@|<(?=[!#]|at\b|users/)")
+# A URL may hold commas and spaces of its own, so a list parts only where a scheme follows, even a
+# mistyped one. Apprise's own splitter would drop such a URL, or add it to the one before.
+_BETWEEN_URLS = re.compile(r"(?<![\s,;])[\s,;]++(?=[\"']?\w*+(?::+[/\\]|//))")
+_AROUND_URLS = " \t\r\n,;"
 
 
 def services(urls: Iterable[str]) -> list[Service]:
     """One text may hold several URLs, parted by commas or spaces."""
-    each = [one for url in urls if url for one in parse_urls(url) or [url]]
+    texts = (_unquoted(text.strip(_AROUND_URLS)) for text in urls)
+    each = [_unquoted(url) for text in texts if text for url in _BETWEEN_URLS.split(text)]
     return [Service(url, number) for number, url in enumerate(each, 1)]
+
+
+def _unquoted(text: str) -> str:
+    """Docker's env files, for one, keep a value's quotes."""
+    quoted = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1""", text, re.DOTALL)
+    return quoted[2] if quoted else text
 
 
 class Service:
@@ -56,12 +67,19 @@ class Service:
             app_id="stallwatch",
             app_desc="stallwatch",
         )
+        label = f"notify (STALLWATCH_NOTIFY): URL {number} ({masked(url)})"
+        # A password and a query may have spaces, and a list of targets one after each comma.
+        if re.search(r"(?<!,)\s|,\s*\w+[:.][^,]*/", url.partition("?")[0].rpartition("@")[2]):
+            raise SettingError(
+                f"{label} runs on into other text; start each URL with its scheme://, "
+                "and write a space inside one as %20"
+            )
         with unlogged():
             service: Any = apprise.Apprise.instantiate(url, asset=asset)
         if service is None:
             raise SettingError(
-                f"notify (STALLWATCH_NOTIFY): URL {number} ({masked(url)}) is not one that Apprise "
-                "can use; check its scheme, and that no part is missing"
+                f"{label} is not one that Apprise can use; "
+                "check its scheme, and that no part is missing"
             )
         self._service, self._kind = service, type(service).__name__
         self._apprise = apprise.Apprise(service, asset=asset)

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import importlib
 import io
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from stallwatch.alerts.secrecy import masked
+
 COMMANDS = ("run", "report", "check", "monitor", "top", "dump", "cancel", "demo")
+URL_LIKE = re.compile(r"[a-z][a-z0-9+]+(:/|//)", re.IGNORECASE)
+
+
+def stray_url(url: str) -> click.UsageError:
+    """For a URL where none belongs. It may hold a secret."""
+    return click.UsageError(
+        f"unexpected URL ({masked(url)}); each needs its own flag, as in --notify URL --notify URL"
+    )
 
 
 class HandOver(BaseException):
@@ -30,6 +41,17 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        words = list(ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if "extra argument" in error.message:  # click quotes them all
+                for word in filter(URL_LIKE.match, words):
+                    if word in error.message:
+                        raise stray_url(word) from None
+            raise
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -12,13 +12,14 @@ from typing import Any
 
 import click
 
-from stallwatch.cli import HandOver
+from stallwatch.cli import URL_LIKE, HandOver, stray_url
 from stallwatch.cli.launch import launch
 from stallwatch.cli.options import settings_options
 from stallwatch.errors import SettingError
 from stallwatch.guard import guarded, warn_once
 from stallwatch.plugins import on_import
-from stallwatch.settings import PARSERS, Settings, variable
+from stallwatch.settings import PARSERS, Settings, fallbacks, variable
+from stallwatch.store.urls import anchored, open_store
 from stallwatch.watchdog import Watchdog, make_default_with
 
 
@@ -43,6 +44,8 @@ def command(
       stallwatch run app.py --topic bees
       stallwatch run --stall-after 2m --on-stall retry -m myapp.worker
     """
+    if URL_LIKE.match(program) and not os.path.exists(program):
+        raise stray_url(program)
     if not module and not os.access(program, os.R_OK):
         cause = "permission denied" if os.path.exists(program) else "no such file"
         hint = f"; for a module, use -m {program}" if shutil.which(program) else ""
@@ -53,7 +56,11 @@ def command(
         if "store" in settings:
             raise click.UsageError("--store and --no-store exclude each other")
         os.environ.pop(variable("store"), None)
-    Settings.load(**settings)  # so that an error names the flag rather than its variable
+    loaded = Settings.load(**settings)  # so that an error names the flag rather than its variable
+    if loaded.incident_log:  # the program may change directory
+        settings["incident_log"] = str(loaded.incident_log)
+    if loaded.store:
+        settings["store"] = anchored(loaded.store)
     # As variables they also reach a watchdog that the program makes, and its child processes.
     for name, value in settings.items():
         os.environ[variable(name)] = value if isinstance(value, str) else json.dumps(value)
@@ -64,6 +71,8 @@ def command(
 def _watch(local_store: bool) -> None:
     import wrapt
 
+    if local_store:  # not as a variable, which `load_dotenv` would leave as it is
+        fallbacks["store"] = _local_if_usable
     at_start, variables = _watchdog(local_store), _variables()
 
     def at_first_use() -> Watchdog:
@@ -88,16 +97,16 @@ def _variables() -> dict[str, str]:
 
 
 def _watchdog(local_store: bool) -> Watchdog:
-    if not local_store:
-        return Watchdog(store="")
-    if _variables()["store"]:
-        return Watchdog()
+    return Watchdog(store=None if local_store else "")
+
+
+def _local_if_usable() -> str:
     try:
-        return Watchdog(store="local")
+        open_store("local")
     except SettingError as error:
-        watchdog = Watchdog()
         warn_once(f"{error}; going on without a store")
-        return watchdog
+        return ""
+    return "local"
 
 
 def _follow_spawns(local_store: bool, spawn: ModuleType) -> None:

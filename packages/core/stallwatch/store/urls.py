@@ -36,10 +36,22 @@ def _local() -> Store:
 def _sqlite(rest: str) -> Store:
     if not rest.startswith("/") or not rest.strip("/") or rest.endswith(":memory:"):
         raise ValueError("expected sqlite:/// and a file's path, as in sqlite:///var/tmp/runs.db")
+    return _at(_path(rest))
+
+
+def _path(rest: str) -> Path:
     path = "/" + rest.lstrip("/")
     # The path is absolute, unless it starts with ./ or ../ or ~ or a Windows drive.
     relative = path.startswith(("/./", "/../", "/~")) or path[2:3] == ":"
-    return _at(Path(path[1:] if relative else path))
+    return Path(path[1:] if relative else path)
+
+
+def anchored(url: str) -> str:
+    """The same store, from whichever directory it is opened."""
+    scheme, _, rest = url.strip().partition("://")
+    if scheme.lower() == "sqlite" and rest.startswith("/") and rest.lstrip("/").startswith("."):
+        return f"sqlite:///{_path(rest).absolute().as_posix().lstrip('/')}"
+    return url
 
 
 def _at(path: Path) -> Store:
