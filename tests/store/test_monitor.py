@@ -243,3 +243,58 @@ def test_a_damaged_record_is_skipped_and_counted(world, place, body):
     monitor = world.monitor()
     world.advance(3)
     assert (monitor.picture.reader.damaged, len(monitor.having("open"))) == (1, 1)
+
+
+def retire(world, monitor):
+    world.monitors.remove(monitor)
+    monitor.close()
+
+
+@pytest.mark.parametrize("ends_unwatched", [True, False])
+def test_a_departed_monitors_incident_is_resolved_once(world, monkeypatch, ends_unwatched):
+    monkeypatch.setattr("stallwatch.monitor.orphans.DEPARTED", -1)
+    first = world.monitor()
+    _, closing = cycle(world)
+    world.advance(3)
+    [opened] = first.having("open")
+    retire(world, first)
+    heirs = [world.monitor(), world.monitor()]
+    if not ends_unwatched:
+        world.advance(6)
+        assert [heir.having("resolved") for heir in heirs] == [[], []]
+    closing.__exit__()
+    world.advance(8)
+    assert [heir.having("open") for heir in heirs] == [[], []]
+    assert [each.id for heir in heirs for each in heir.having("resolved")] == [opened.id]
+
+
+@pytest.mark.parametrize("kind", ["stall", "process_lost"])
+def test_a_departed_monitors_incident_stays_open_while_the_trouble_may_last(
+    world, lapse, monkeypatch, kind
+):
+    monkeypatch.setattr("stallwatch.monitor.orphans.DEPARTED", -1)
+    first, worker = world.monitor(**{"stall_after": 3} if kind == "stall" else {}), world.worker()
+    step, silent = begin(worker, "fetch"), [worker] * (kind == "process_lost")
+    world.advance(1)
+    lapse()
+    world.advance(11, silent=silent)
+    retire(world, first)
+    second = world.monitor()
+    world.advance(4, silent=silent)
+    assert second.having("resolved") == []
+    step.run.close()
+    world.advance(4)
+    assert [each.kind for each in second.having("resolved")] == [kind]
+
+
+def test_an_alert_is_not_repeated_when_the_store_and_then_the_monitor_restart(world, place):
+    first = world.monitor()
+    cycle(world)
+    world.advance(3)
+    place.restart()
+    world.advance(2)
+    assert len(first.having("open")) == 1
+    retire(world, first)
+    second = world.monitor()
+    world.advance(3)
+    assert (len(second.cases.open), second.having("open")) == (1, [])

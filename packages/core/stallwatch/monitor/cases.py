@@ -33,7 +33,7 @@ class ConfirmedCases(Cases):
     def __init__(self, watchdog: Watchdog, store: Store, me: str) -> None:
         super().__init__(watchdog)
         self._store, self._me = store, me
-        self._suspicions: dict[str, Suspicion] = {}
+        self.suspicions: dict[str, Suspicion] = {}
         self._findings: list[tuple[Finding, Scene]] = []
 
     def take(self, finding: Finding, scene: Scene) -> None:  # type: ignore[override]
@@ -49,7 +49,7 @@ class ConfirmedCases(Cases):
                 if finding.run is not None:
                     finding.run.look_by(now)
             raise
-        self._suspicions = {k: s for k, s in self._suspicions.items() if now < s.last_seen + LEASE}
+        self.suspicions = {k: s for k, s in self.suspicions.items() if now < s.last_seen + LEASE}
 
     def _judge(self, findings: list[tuple[Finding, Scene]], now: float) -> None:
         asked = 0
@@ -63,8 +63,8 @@ class ConfirmedCases(Cases):
                 continue  # that process has seen it first
             finding.run.look_by(now)
             key = mirror.identity(finding, scene.now)
-            if (suspicion := self._suspicions.get(key)) is None:
-                suspicion = self._suspicions[key] = Suspicion(
+            if (suspicion := self.suspicions.get(key)) is None:
+                suspicion = self.suspicions[key] = Suspicion(
                     {id: cards().get(id, s.card) for id, s in sources.items()}, now
                 )
                 if (asked := asked + 1) <= ASK_AT_ONCE:
@@ -87,7 +87,7 @@ class ConfirmedCases(Cases):
     def _open(self, key: str, finding: Finding, sources: dict[str, Source], scene: Scene) -> None:
         mail = self._store.collect(f"{self._me}-{key}")
         replies = [reply for body in mail if (reply := Reader().read(body, Reply))]
-        del self._suspicions[key]
+        del self.suspicions[key]
         run = finding.run
         assert run is not None
         advice = f"see `stallwatch dump {run.id}`, and stop it with `stallwatch cancel {run.id}`"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -19,6 +20,7 @@ from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases
 from stallwatch.monitor.losses import Losses
+from stallwatch.monitor.orphans import Orphans
 from stallwatch.settings import variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.member import Member
@@ -42,6 +44,7 @@ class Monitor(Watchdog):
         self._now, self._polled = 0.0, time.monotonic()
         super().__init__(**settings, store="", on_stall="alert", clock=lambda: self._now)
         self.member = Member(self.store, self)
+        self.member.card.monitor = True
         # Only limits that the monitor was given count: a default must overrule nobody's choice.
         limits: dict[str, Any] = {"model_patience": None}
         for name in ("stall_after", "silent_after"):
@@ -56,6 +59,7 @@ class Monitor(Watchdog):
         self.picture = Picture(self.store, self.clock)
         self._mirrors: dict[RunKey, Mirror] = {}
         self._losses = Losses(self.picture, self._describe)
+        self._orphans = Orphans(self.picture, self.member.card)
         self._outbox = Outbox(self.member, super().publish, self.clock)
 
     def _starts_at_once(self) -> bool:
@@ -89,6 +93,8 @@ class Monitor(Watchdog):
                 self.publish(incident)
             self.look()
             self.cases.settle(self._now)
+            for incident in self._orphans.check(self._outbox.open, self.cases.suspicions):
+                self._outbox.adopt(incident)
             self._outbox.flush()
         except StoreError as error:
             member.failed(error, "no process counts as lost meanwhile", since=began)
@@ -108,6 +114,9 @@ class Monitor(Watchdog):
 
     def close(self, timeout: float = 10.0) -> None:
         super().close(timeout)
+        if self.member.has_incidents and self.member.down_since is None:
+            with suppress(StoreError):
+                self.member.write({})  # what is open now is for the next monitor to resolve
         self.store.close()
 
     def _follow(self) -> None:

@@ -74,11 +74,15 @@ def loss(process: Process, mirrors: Sequence[Mirror], scene: Scene) -> Incident:
     )
     return replace(
         diagnose(finding, scene),
-        id=digest(process.id, card.beat),
+        id=loss_id(process),
         pid=card.pid,
         chain=list(finding.waits[0]) if finding.waits else [],
         more_culprits=max(len(doing) - MAX_CULPRITS, 0),
     )
+
+
+def loss_id(process: Process) -> str:
+    return digest(process.id, process.card.beat)
 
 
 def _steps_in(process: Process, mirror: Mirror) -> list[Step]:

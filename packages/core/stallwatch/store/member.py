@@ -44,7 +44,7 @@ class Member:
         self.in_step = False  # whether the store is known to have the table as last sent
         self._clock = watchdog.clock
         self._version = 0
-        self._rewritten = self._failed = self._prompt_at = self._steady_since = -inf
+        self.rewritten = self._failed = self._prompt_at = self._steady_since = -inf
         self._incidents: dict[str, Change] = {}  # written on a delivery thread
         self._sent: dict[str, Change] = {}
 
@@ -72,8 +72,8 @@ class Member:
         """Send the changes, or everything if the store turns out to lack what they build on."""
         incidents, before = self._incidents.copy(), self._sent
         self._sent = incidents
-        keep = base.KEEP if has_runs else base.KEEP_EMPTY
-        if self.in_step and time.monotonic() < self._rewritten + REWRITE_EVERY:
+        keep = base.KEEP if has_runs or (self.card.monitor and incidents) else base.KEEP_EMPTY
+        if self.in_step and time.monotonic() < self.rewritten + REWRITE_EVERY:
             changes = {
                 **changes,
                 **{key: Change(None) for key in before if key not in incidents},
@@ -81,7 +81,7 @@ class Member:
             }
             if (receipt := self._send(changes, False, progress or {}, keep)).accepted:
                 return receipt
-        self._rewritten = time.monotonic()
+        self.rewritten = time.monotonic()
         return self._send({**changes, **everything(), **incidents}, True, progress or {}, keep)
 
     def leave(self, changes: Mapping[str, Change], progress: Mapping[str, float]) -> None:

@@ -30,6 +30,7 @@ class Card(Struct, kw_only=True):
     stall_after: float
     silent_after: float
     recovers: bool = False
+    monitor: bool = False
     steady_for: float = 0.0  # for so long all its writes have gone through promptly
     unlisted: int = 0  # open runs past the limit
 
