@@ -15,7 +15,8 @@ ADAPTERS = {
     "stallwatch_crewai": "crewai",
     "stallwatch_autogen": "autogen_agentchat.teams",
 }
-TIMED = "import time, {}; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+# A collection that the framework has made due is not the adapter's cost.
+TIMED = "import gc, time, {}; gc.collect(); t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
 
 
 def imports():

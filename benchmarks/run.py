@@ -79,7 +79,7 @@ def compare(name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--here", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if name := options.here:

@@ -20,7 +20,7 @@ hookimpl = pluggy.HookimplMarker("stallwatch")
 
 @hookspec
 def stallwatch_start(watchdog: Watchdog) -> None:
-    """The watchdog's first run is opening, in this process. Called again after a `fork`."""
+    """The watchdog is starting, at the latest as its first run opens. Again after a `fork`."""
 
 
 @hookspec

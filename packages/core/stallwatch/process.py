@@ -117,15 +117,17 @@ class Process:
 
     def _run(self) -> None:
         last, spent, skipped = time.monotonic(), time.process_time(), False
+        woken = False
         while True:
             self._asleep = True  # before the check, so that a run that opens after it wakes us
             self._owing = [each for each in self._all() if each.threaded and each.busy]
-            if self._owing or self.main_ended is not None:
-                self._asleep = False
-                self._alarm.wait(TICK)
-            else:
+            # Once woken it stays up for a tick, or each of many short runs would wake it anew.
+            if woken := not (self._owing or woken or self.main_ended is not None):
                 self._alarm.wait()
                 last, spent = time.monotonic(), time.process_time()
+            else:
+                self._asleep = False
+                self._alarm.wait(TICK)
             self._alarm.clear()
             now, working = time.monotonic(), time.process_time() - spent
             elapsed, last, spent = now - last, now, spent + working
