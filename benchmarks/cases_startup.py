@@ -16,7 +16,11 @@ ADAPTERS = {
     "stallwatch_autogen": "autogen_agentchat.teams",
 }
 # A collection that the framework has made due is not the adapter's cost.
-TIMED = "import gc, time, {}; gc.collect(); t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+TIMED = """import gc, time, {}
+gc.collect()
+start = time.perf_counter()
+import {}
+print(time.perf_counter() - start)"""
 
 
 def imports():

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from math import inf
 from typing import TYPE_CHECKING
 
 from stallwatch.guard import guarded
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog
 
 TICK = 0.1
+SLOW_TICK = 0.5  # while nothing is due, only to notice a suspension
+LINGER = 5.0  # after the last run, so that a string of short runs needs no waking
 LOST_TIME = 0.5  # a tick that comes this late means that the process was not running
 EXIT_FLUSH = 5.0
 # These releases refuse to start a thread once the main one has ended.
@@ -62,6 +65,8 @@ class Process:
         self._alarm = threading.Event()
         self._asleep = False
         self._served = False
+        self._stirred = -inf
+        self.next_tick = -inf  # what falls due before this has to wake the thread
         self._last_host: threading.Thread | None = None
         self.latest: Watchdog | None = None  # the one that reports for the process as a whole
         self.main_ended: float | None = None
@@ -108,37 +113,48 @@ class Process:
             self.wake()
 
     def wake(self) -> None:
-        self._asleep = False
+        self._asleep, self.next_tick = False, -inf
         self._alarm.set()
 
     def _all(self) -> list[Watchdog]:
         with self._lock:
             return list(self._watchdogs)
 
+    def _plan(self, now: float) -> float:
+        """How long to sleep. Each waking costs the program its GIL, so there are few."""
+        self._asleep = True  # before the scan, so that whatever it misses wakes us
+        self.next_tick = inf
+        self._owing = [each for each in self._all() if each.threaded and each.busy]
+        if self._owing:
+            self._stirred = now
+        if self.main_ended is None and now > self._stirred + LINGER:
+            return inf
+        due = min((each.due for each in self._owing), default=inf)
+        pause = TICK if self.main_ended is not None else min(max(due - now, TICK), SLOW_TICK)
+        self._asleep, self.next_tick = False, now + pause - TICK
+        return pause
+
     def _run(self) -> None:
         last, spent, skipped = time.monotonic(), time.process_time(), False
-        woken = False
         while True:
-            self._asleep = True  # before the check, so that a run that opens after it wakes us
-            self._owing = [each for each in self._all() if each.threaded and each.busy]
-            # Once woken it stays up for a tick, or each of many short runs would wake it anew.
-            if woken := not (self._owing or woken or self.main_ended is not None):
-                self._alarm.wait()
-                last, spent = time.monotonic(), time.process_time()
+            if (pause := self._plan(time.monotonic())) < inf:
+                self._alarm.wait(pause)
             else:
-                self._asleep = False
-                self._alarm.wait(TICK)
+                self._alarm.wait()
+                last, spent, pause = time.monotonic(), time.process_time(), TICK
+                self._stirred = last
+            self.next_tick = -inf
             self._alarm.clear()
             now, working = time.monotonic(), time.process_time() - spent
             elapsed, last, spent = now - last, now, spent + working
-            lost = elapsed - TICK - working
+            lost = elapsed - pause - working
             with guarded("looking at the runs"):
                 if stopped_in_debugger():
                     self._tick(now, elapsed)
                 elif lost > LOST_TIME:
-                    self._tick(now, lost)
+                    self._tick(now, elapsed - working)  # it may have begun early in the pause
                 # Late, but busy: the GIL was held. Other threads get a tick to show that they live.
-                elif not (skipped := elapsed > TICK + LOST_TIME and not skipped):
+                elif not (skipped := elapsed > pause + LOST_TIME and not skipped):
                     self._tick(now, 0.0)
 
     def _tick(self, now: float, lost: float) -> None:

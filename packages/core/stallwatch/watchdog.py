@@ -169,6 +169,17 @@ class Watchdog:
     def busy(self) -> bool:
         return bool(self.runs or self._closing or self.cases.pending)
 
+    @property
+    def due(self) -> float:
+        """When the next look is needed."""
+        if self._closing or self.cases.pending:
+            return -inf
+        return min([run.due for run in list(self.runs)], default=inf)
+
+    def look_by(self, when: float) -> None:
+        if when < process.next_tick and self.threaded:
+            process.wake()
+
     def start(self) -> None:
         """Start the threads. The first run does that."""
         if self._started:

@@ -117,6 +117,7 @@ class Run(Step):
         """Have the watchdog look at this run no later than then."""
         if when < self.due:
             self.due = when
+            self.watchdog.look_by(when)
         if self.inherited and len(self.steps) > 0:
             self.inherited = False
             self.watchdog.admit(self)
