@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from asyncio import Task, current_task
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import inf
@@ -17,6 +18,7 @@ from stallwatch.live.runs import Run
 from stallwatch.live.steps import Step
 from stallwatch.live.tree import Node, label, run_of
 from stallwatch.settings import Settings
+from stallwatch.stacks.frames import is_a
 
 TOGETHER = 0.3  # branches that fall due this close together make one incident
 RECHECK = 0.5
@@ -95,10 +97,12 @@ def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Fi
     overdue = [step for step in overdue if not excuse_if_at_terminal(scene, step)]
     edges = _wait_edges(scene, overdue)
     causes = {node for group in graph.roots(edges) for node in group}
-    culprits = [step for step in overdue if step in causes]
+    culprits = [step for step in overdue if step in causes and not _has_thawed(scene, step)]
     if not culprits:
         for step in overdue:  # they wait for steps that are doing fine, or are reported already
             step.alive = now
+            if whole_run:
+                step.excuse()
         return None
     chain = _chain(edges, [step for step in overdue if step not in causes], set(culprits))
     quiet_for = now - (run.moved if whole_run else max(step.alive for step in culprits))
@@ -124,6 +128,14 @@ def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Fi
         over=lambda: all(map(resumed, culprits)),
         remedy="each",
     )
+
+
+def _has_thawed(scene: Scene, step: Step) -> bool:
+    """Its event loop was blocked when the stacks were taken, and has moved on since."""
+    if (task := step.task) is None:
+        return False
+    blocker = scene.stacks.blocker_of(task.get_loop())
+    return is_a(blocker, Task) and current_task(task.get_loop()) is not blocker
 
 
 def excuse_if_at_terminal(scene: Scene, step: Step) -> bool:
