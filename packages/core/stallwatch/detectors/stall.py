@@ -30,7 +30,8 @@ def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
         silent, stalled = _deadlines(scene, run)
         due = {step: min(when, stalled) for step, when in silent.items()}
         first = min(due.values(), default=inf)
-        report_at = max((when for when in due.values() if when <= first + TOGETHER), default=inf)
+        near = (when for when in (*due.values(), stalled) if when <= first + TOGETHER)
+        report_at = max(near) if due else inf
         if scene.now < report_at:
             run.look_by(report_at)
             continue

@@ -66,8 +66,10 @@ def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
 
 
 def _may_be_io(blocked_on: str, in_flight: bool) -> bool:
-    """Between requests, only the pause before a retry is the server's doing."""
-    return blocked_on not in ("cpu", "lock") if in_flight else blocked_on in ("sleep", "unknown")
+    """Between requests, only the client's pause and its own work are the server's doing."""
+    if in_flight:
+        return blocked_on not in ("cpu", "lock")
+    return blocked_on in ("sleep", "http", "socket", "cpu", "unknown")
 
 
 def thread_culprit(thread: threading.Thread, scene: Scene) -> Culprit:
