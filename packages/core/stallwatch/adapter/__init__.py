@@ -1,6 +1,6 @@
 """All that an adapter needs. An adapter translates; the core decides."""
 
-from stallwatch.adapter.scopes import Mark, RunId, chosen, joins, paused, scope
+from stallwatch.adapter.scopes import Mark, RunId, chosen, joins, scope
 from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, require, wrap_methods
 from stallwatch.adapter.shells import Begin, as_scope, as_step, as_stream, begun, inside
 from stallwatch.guard import fault, guarded, warn_once
@@ -47,7 +47,6 @@ __all__ = [
     "joins",
     "latest",
     "mark_of",
-    "paused",
     "reads_as_failure",
     "require",
     "scope",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 from uuid import UUID
 
@@ -69,9 +68,3 @@ def scope(
     run = watchdog.run(name, id=id)
     run.input = input
     return run
-
-
-def paused() -> AbstractContextManager[None]:
-    """The current step, if any, is in a pause that the framework makes on purpose."""
-    step = current()
-    return nullcontext() if step is None else step.paused()
