@@ -43,7 +43,7 @@ def model():
 @pytest.fixture(autouse=True)
 def no_fault_is_swallowed(request, caplog):
     """stallwatch logs its own faults and carries on, which would hide them from a test."""
-    from stallwatch import guard
+    from stallwatch.model import guard
 
     guard._said.clear()
     yield

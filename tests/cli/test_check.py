@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from stallwatch.cli import check, main
-from stallwatch.settings import PARSERS
+from stallwatch.model.settings import PARSERS
 from support import run_program
 from support.alert_server import AlertServer
 

@@ -40,7 +40,7 @@ def test_a_plugin_that_blocks_delays_no_other_and_flush_gives_up_on_it(watch):
 
 
 def test_a_full_queue_drops_and_counts(watch, monkeypatch, caplog):
-    monkeypatch.setattr("stallwatch.alerts.delivery.MAX_QUEUED", 5)
+    monkeypatch.setattr("stallwatch.engine.delivery.MAX_QUEUED", 5)
     entered, release = threading.Event(), threading.Event()
     dog = watch(on_incident=lambda _: (entered.set(), release.wait()))
     dog.publish(incident())

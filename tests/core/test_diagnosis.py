@@ -346,7 +346,7 @@ def test_no_collection_starts_while_the_interpreter_lists_its_threads(tmp_path):
     """A finaliser that ran in there, and let a thread start or end, would freeze the process."""
     source = """
         import gc, threading
-        from stallwatch.stacks.frames import top_frames
+        from stallwatch.cpython.frames import top_frames
         class Litter:
             def __del__(self):
                 threading.Thread(target=int).start()

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import stallwatch
 from stallwatch import StallError
-from stallwatch.live.echo import Echo
-from stallwatch.live.fingerprint import State, fingerprint
+from stallwatch.tracking.echo import Echo
+from stallwatch.tracking.fingerprint import State, fingerprint
 
 
 def play(dog, steps, pause=0.0, **options):

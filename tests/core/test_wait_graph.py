@@ -5,7 +5,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwatch.live import graph
+from stallwatch.tracking import graph
 
 SIZE = 6
 nodes = st.integers(0, SIZE - 1)

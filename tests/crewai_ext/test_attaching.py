@@ -11,7 +11,7 @@ from crewai_ext.crews import KICKOFFS, Flaky, agent_of, clerk, crew_of, saying, 
 import stallwatch_crewai
 from stallwatch import StallError
 from stallwatch.adapter import current
-from stallwatch.live.tree import path_of
+from stallwatch.tracking.tree import path_of
 from stallwatch_crewai import StallwatchStepCallback
 from support import until
 from support.model_server import Say, Silence

@@ -32,12 +32,12 @@ def test_broken_plugins_and_a_full_disk_change_no_result():
 @pytest.mark.parametrize(
     "place",
     [
-        "stallwatch.live.laps.note_finish",
-        "stallwatch.live.laps.fingerprint",
-        "stallwatch.live.fingerprint.fingerprint",
-        "stallwatch.live.tree.Tree.__init__",
+        "stallwatch.tracking.laps.note_finish",
+        "stallwatch.tracking.laps.fingerprint",
+        "stallwatch.tracking.fingerprint.fingerprint",
+        "stallwatch.tracking.tree.Tree.__init__",
         "stallwatch.detectors.scene.Scene.__init__",
-        "stallwatch.process.Process.serve",
+        "stallwatch.engine.process.Process.serve",
     ],
 )
 def test_a_fault_of_stallwatchs_own_changes_no_result(watch, monkeypatch, place):

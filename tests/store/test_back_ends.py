@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stallwatch import Watchdog
-from stallwatch.errors import SettingError
+from stallwatch.model.errors import SettingError
 from stallwatch.store import base
 from stallwatch.store.base import Batch, Change, StoreError
 from stallwatch.store.urls import open_store

@@ -11,10 +11,10 @@ from rich.console import Console
 
 import stallwatch
 from stallwatch.cli import main
-from stallwatch.live.steps import Step
 from stallwatch.monitor.overview import overview
 from stallwatch.monitor.screen import draw
 from stallwatch.store.picture import Picture
+from stallwatch.tracking.steps import Step
 from support import line_with, until
 
 

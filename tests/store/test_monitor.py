@@ -2,9 +2,9 @@
 
 import pytest
 
-from stallwatch.live.steps import Step
-from stallwatch.live.waits import Wait
 from stallwatch.store.base import StoreError
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.waits import Wait
 
 
 def begin(worker, name, id="order-17"):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from stallwatch.live.steps import Step
-from stallwatch.live.waits import Wait
 from stallwatch.store import ledger
 from stallwatch.store.base import LEASE, StoreError
 from stallwatch.store.picture import Picture
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.waits import Wait
 
 
 def begin(worker, name, id="order-17", waits_on=None):

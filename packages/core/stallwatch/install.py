@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stallwatch.plugins import on_import
+from stallwatch.engine.plugins import on_import
 from stallwatch.watchdog import Watchdog, default_watchdog, set_default_watchdog
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
-from stallwatch.durations import Duration
-from stallwatch.live.steps import current
-from stallwatch.live.waits import Wait
+from stallwatch.model.durations import Duration
+from stallwatch.tracking.steps import current
+from stallwatch.tracking.waits import Wait
 
 
 def heartbeat() -> None:

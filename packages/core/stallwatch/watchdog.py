@@ -10,23 +10,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
-from stallwatch.alerts.delivery import Delivery
-from stallwatch.cases import Cases
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.errors import SettingError
-from stallwatch.guard import guarded
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import current
-from stallwatch.plugins import Plugins, built_in, call_one, on_import
-from stallwatch.process import NO_LATE_THREADS, is_starting_worker, is_worker, process
+from stallwatch.engine.cases import Cases
+from stallwatch.engine.delivery import Delivery
+from stallwatch.engine.plugins import Plugins, built_in, call_one, on_import
+from stallwatch.engine.process import NO_LATE_THREADS, is_starting_worker, is_worker, process
+from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import guarded
+from stallwatch.model.settings import Settings
 from stallwatch.recovery import interrupts
-from stallwatch.settings import Settings
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import current
 
 if TYPE_CHECKING:
-    from stallwatch.durations import Duration
-    from stallwatch.http.limits import HttpLimits
-    from stallwatch.incident import Incident
-    from stallwatch.recovery.policy import Policy
+    from stallwatch.model.durations import Duration
+    from stallwatch.model.http_limits import HttpLimits
+    from stallwatch.model.incident import Incident
+    from stallwatch.model.policy import Policy
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks

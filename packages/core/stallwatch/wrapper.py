@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
-from stallwatch.live.steps import Step, current
-from stallwatch.live.streams import aiterate, closing_stream, iterate
+from stallwatch.tracking.steps import Step, current
+from stallwatch.tracking.streams import aiterate, closing_stream, iterate
 from stallwatch.watchdog import Watchdog, default_watchdog
 
 F = TypeVar("F", bound=Callable[..., Any])

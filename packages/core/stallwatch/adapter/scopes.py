@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self
 from uuid import UUID
 
-from stallwatch.guard import guarded
-from stallwatch.live.steps import Step, current
+from stallwatch.model.guard import guarded
+from stallwatch.tracking.steps import Step, current
 from stallwatch.watchdog import Watchdog, default_watchdog, existing_default
 
 RunId = str | int | UUID | Callable[[Any], object]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stallwatch.guard import guarded, warn_once
+from stallwatch.model.guard import guarded, warn_once
 
 Wrapper = Callable[[Any], Any]  # makes a replacement of the function that it is given
 

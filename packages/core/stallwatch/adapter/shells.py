@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from stallwatch.adapter.seams import Wrapper
-from stallwatch.guard import fault
-from stallwatch.live.steps import Step, current
-from stallwatch.live.streams import closing_stream
+from stallwatch.model.guard import fault
+from stallwatch.tracking.steps import Step, current
+from stallwatch.tracking.streams import closing_stream
 
 T = TypeVar("T")
 Begin = Callable[..., Step | None]

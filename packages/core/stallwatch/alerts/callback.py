@@ -6,8 +6,8 @@ import asyncio
 import inspect
 from collections.abc import Callable
 
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Incident
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Incident
 
 
 class Callback:

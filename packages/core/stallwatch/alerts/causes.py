@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable
 
-from stallwatch.alerts.text import likeness
-from stallwatch.incident import Culprit, Incident
+from stallwatch.model.incident import Culprit, Incident
+from stallwatch.model.text import likeness
 
 _NUMBERED = re.compile(r"\b[0-9a-f]*\d[0-9a-f]*\b|\d+")
 _HOST = re.compile(r"^[A-Z]+ (\S+): |(?:from|to) (\S+:\d+)")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from stallwatch.errors import SettingError
+from stallwatch.model.errors import SettingError
 
 if TYPE_CHECKING:
     from stallwatch.alerts.push import Channel
-    from stallwatch.settings import Settings
+    from stallwatch.model.settings import Settings
 
 
 def plugins(settings: Settings) -> list[object]:

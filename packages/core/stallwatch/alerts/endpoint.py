@@ -8,8 +8,8 @@ import httpx
 
 from stallwatch.alerts.push import Undelivered
 from stallwatch.alerts.secrecy import unlogged
-from stallwatch.errors import SettingError
-from stallwatch.settings import variable
+from stallwatch.model.errors import SettingError
+from stallwatch.model.settings import variable
 
 TIMEOUT = 5.0  # each of connecting, writing and reading
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Incident
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Incident
 
 
 class IncidentLog:

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Hashable
 
 from stallwatch.alerts.causes import cause_of
-from stallwatch.alerts.text import title
-from stallwatch.guard import log
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import TOP, URGENT, Incident
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.guard import log
+from stallwatch.model.incident import TOP, URGENT, Incident
+from stallwatch.model.text import title
 
 IN_FULL = 3  # so many of one cause in a row; each of the rest is one line
 CALM = 60.0  # a pause this long ends the row

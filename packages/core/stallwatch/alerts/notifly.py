@@ -6,7 +6,7 @@ import re
 
 from stallwatch.alerts.endpoint import Endpoint
 from stallwatch.alerts.push import Push, shortened
-from stallwatch.errors import SettingError
+from stallwatch.model.errors import SettingError
 
 MAX_TITLE, MAX_MESSAGE = 250, 4000
 

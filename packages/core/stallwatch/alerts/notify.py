@@ -15,8 +15,8 @@ from apprise.utils.parse import parse_qsd
 
 from stallwatch.alerts.push import Push, Undelivered, shortened
 from stallwatch.alerts.secrecy import masked, unlogged
-from stallwatch.errors import SettingError
-from stallwatch.incident import QUIET, TOP, URGENT
+from stallwatch.model.errors import SettingError
+from stallwatch.model.incident import QUIET, TOP, URGENT
 
 TEXT, MARKDOWN = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
 MAX_BODY = 4000

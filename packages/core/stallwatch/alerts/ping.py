@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 from stallwatch.alerts.endpoint import Endpoint
 from stallwatch.alerts.push import Undelivered
 from stallwatch.alerts.worker import Occasion, Worker
-from stallwatch.guard import log
-from stallwatch.hooks import hookimpl
-from stallwatch.process import is_child, process
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.engine.process import is_child, process
+from stallwatch.model.guard import log
 
 if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog

@@ -11,9 +11,9 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 from stallwatch.alerts.push import Channel, Push, Undelivered
 from stallwatch.alerts.storms import Storms
 from stallwatch.alerts.worker import Occasion, Worker
-from stallwatch.guard import log
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Incident
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.guard import log
+from stallwatch.model.incident import Incident
 
 BACKOFF = (0.5, 2.0, 8.0)  # the pauses between attempts
 MAX_RETRY_AFTER = 30.0

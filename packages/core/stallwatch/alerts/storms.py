@@ -11,11 +11,11 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from math import inf
 
-from stallwatch.alerts import text
 from stallwatch.alerts.causes import cause_of
 from stallwatch.alerts.push import Push
-from stallwatch.durations import spoken
-from stallwatch.incident import QUIET, Incident
+from stallwatch.model import text
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import QUIET, Incident
 
 HOLD = 0.05  # the first push waits this long for company
 CALM = 5.0  # an update waits for the count to stand still this long

@@ -9,7 +9,7 @@ from math import inf
 from queue import Empty, SimpleQueue
 from typing import Literal
 
-from stallwatch.guard import guarded
+from stallwatch.model.guard import guarded
 
 Occasion = Literal["due", "flush", "stop"]
 

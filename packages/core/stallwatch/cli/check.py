@@ -15,18 +15,18 @@ from typing import Any
 
 import click
 
-from stallwatch.alerts import text
 from stallwatch.alerts.channels import push_channels
 from stallwatch.alerts.jsonl import IncidentLog
 from stallwatch.alerts.ping import Ping
 from stallwatch.alerts.push import Push, Undelivered
 from stallwatch.alerts.secrecy import masked
 from stallwatch.cli.options import settings_options
-from stallwatch.durations import spoken
-from stallwatch.incident import Incident, plain
-from stallwatch.plugins import ADAPTERS, built_in
-from stallwatch.recovery.policy import Policies, Recover
-from stallwatch.settings import PARSERS, Settings, variable
+from stallwatch.engine.plugins import ADAPTERS, built_in
+from stallwatch.model import text
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import Incident, plain
+from stallwatch.model.policy import Policies, Recover
+from stallwatch.model.settings import PARSERS, Settings, variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.urls import open_store
 

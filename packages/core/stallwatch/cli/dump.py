@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from stallwatch.cli.stores import answers, store_option, timeout_option
-from stallwatch.incident import Incident, plain
+from stallwatch.model.incident import Incident, plain
 
 
 @click.command("dump")

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from stallwatch.errors import SettingError
-from stallwatch.settings import PARSERS, variable
+from stallwatch.model.errors import SettingError
+from stallwatch.model.settings import PARSERS, variable
 
 Command = Callable[..., Any]
 

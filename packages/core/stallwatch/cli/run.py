@@ -15,10 +15,10 @@ import click
 from stallwatch.cli import URL_LIKE, HandOver, stray_url
 from stallwatch.cli.launch import launch
 from stallwatch.cli.options import settings_options
-from stallwatch.errors import SettingError
-from stallwatch.guard import guarded, warn_once
-from stallwatch.plugins import on_import
-from stallwatch.settings import PARSERS, Settings, fallbacks, variable
+from stallwatch.engine.plugins import on_import
+from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import guarded, warn_once
+from stallwatch.model.settings import PARSERS, Settings, fallbacks, variable
 from stallwatch.store.urls import anchored, open_store
 from stallwatch.watchdog import Watchdog, make_default_with
 

@@ -9,16 +9,16 @@ from typing import Literal
 
 import click
 
-from stallwatch.durations import seconds, spoken
-from stallwatch.errors import SettingError
-from stallwatch.incident import plain
-from stallwatch.live.tree import label
+from stallwatch.model.durations import seconds, spoken
+from stallwatch.model.errors import SettingError
+from stallwatch.model.incident import plain
+from stallwatch.model.settings import variable
 from stallwatch.monitor import requests
-from stallwatch.settings import variable
 from stallwatch.store.base import KEEP_MAIL, Store, StoreError
 from stallwatch.store.picture import Picture, Process
 from stallwatch.store.records import Reply
 from stallwatch.store.urls import open_store
+from stallwatch.tracking.tree import label
 
 MAX_NAMED = 5
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.live import Live
 
 from stallwatch.cli.stores import opened, store_option
-from stallwatch.guard import log
+from stallwatch.model.guard import log
 from stallwatch.monitor.overview import overview
 from stallwatch.monitor.screen import draw
 from stallwatch.store.base import StoreError

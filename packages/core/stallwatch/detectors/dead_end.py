@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Culprit, plain
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Culprit, plain
 
 MAX_JOINS = 10_000
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import plain
-from stallwatch.live import graph
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import Named, Node, label
-from stallwatch.live.waits import CONFIRM_AFTER, Wait
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import plain
+from stallwatch.tracking import graph
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.tree import Named, Node, label
+from stallwatch.tracking.waits import CONFIRM_AFTER, Wait
 
 MAX_VICTIMS = 8
 MAX_SHOWN = 12

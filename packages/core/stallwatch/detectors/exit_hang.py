@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.durations import spoken
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import plain
-from stallwatch.process import process
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.engine.process import process
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import plain
 from stallwatch.recovery.threads import holding_exit
 
 

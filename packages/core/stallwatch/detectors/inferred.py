@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from stallwatch.detectors.deadlock import knot_finding
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.detectors.stall import excuse_if_at_terminal
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Culprit, plain
-from stallwatch.live import graph
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import Named, path_of, run_of
-from stallwatch.live.waits import Wait
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Culprit, plain
 from stallwatch.stacks.tasks import waits_on_nobody
+from stallwatch.tracking import graph
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.tree import Named, path_of, run_of
+from stallwatch.tracking.waits import Wait
 
 QUIET = 0.5
 CONFIRM = 0.3

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import Culprit, plain
-from stallwatch.live.laps import LAPS, Loop
-from stallwatch.live.tree import path_of
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Culprit, plain
+from stallwatch.tracking.laps import LAPS, Loop
+from stallwatch.tracking.tree import path_of
 
 _ADVICE = {
     "cycle": "give the loop a way out: a lap limit, or a result that tells the model to stop",

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from stallwatch.lazy import lazy
-from stallwatch.live.tree import Tree
+from stallwatch.model.lazy import lazy
+from stallwatch.tracking.tree import Tree
 
 if TYPE_CHECKING:
-    from stallwatch.incident import Culprit
-    from stallwatch.live.runs import Run
-    from stallwatch.live.steps import Step
+    from stallwatch.model.incident import Culprit
     from stallwatch.stacks.snapshot import Snapshot
+    from stallwatch.tracking.runs import Run
+    from stallwatch.tracking.steps import Step
     from stallwatch.watchdog import Watchdog
 
 

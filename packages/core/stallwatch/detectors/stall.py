@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import inf
 
+from stallwatch.cpython.frames import is_a
 from stallwatch.detectors.livelock import culprits_of
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.durations import spoken
-from stallwatch.hooks import hookimpl
-from stallwatch.incident import plain
-from stallwatch.live import graph
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import Node, label, run_of
-from stallwatch.settings import Settings
-from stallwatch.stacks.frames import is_a
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import plain
+from stallwatch.model.settings import Settings
+from stallwatch.tracking import graph
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.tree import Node, label, run_of
 
 TOGETHER = 0.3  # branches that fall due this close together make one incident
 RECHECK = 0.5

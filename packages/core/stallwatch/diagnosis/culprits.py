@@ -7,14 +7,14 @@ import threading
 from dataclasses import replace
 from types import FrameType
 
+from stallwatch.cpython.frames import is_a, is_ours, is_users, line_of
 from stallwatch.detectors.scene import Scene
 from stallwatch.diagnosis.trail import callers_of, trail_of
-from stallwatch.guard import guarded
-from stallwatch.incident import Culprit, plain
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import label, path_of
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Culprit, plain
 from stallwatch.stacks.blocks import Actor, Block, Sighting
-from stallwatch.stacks.frames import is_a, is_ours, is_users, line_of
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.tree import label, path_of
 
 MAX_FRAMES = 40
 MAX_DETAIL = 500

@@ -8,11 +8,11 @@ from pathlib import PurePath
 
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.culprits import step_culprit
-from stallwatch.guard import guarded
-from stallwatch.incident import Culprit, Incident, Span, plain
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import HISTORY, Step
-from stallwatch.live.tree import label
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Culprit, Incident, Span, plain
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import HISTORY, Step
+from stallwatch.tracking.tree import label
 
 MAX_CULPRITS = 1000
 MAX_CYCLE = 1000

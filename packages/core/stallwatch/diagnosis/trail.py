@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from types import FrameType
 
-from stallwatch.live import graph
-from stallwatch.live.steps import Step
+from stallwatch.cpython.frames import is_users
 from stallwatch.stacks.blocks import Actor, Sighting
-from stallwatch.stacks.frames import is_users
 from stallwatch.stacks.snapshot import Snapshot, actor_of
+from stallwatch.tracking import graph
+from stallwatch.tracking.steps import Step
 
 MAX_HOPS = 50
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from stallwatch.http.errors import AttemptsUsedUp, CircuitOpen, DeadlineExceeded
-from stallwatch.http.limits import HttpLimits
+from stallwatch.model.http_limits import HttpLimits
 
 if TYPE_CHECKING:
     from stallwatch.http.explicit import protect

@@ -11,15 +11,15 @@ from math import inf
 from pathlib import PurePath
 from typing import Any
 
-from stallwatch.guard import guarded
 from stallwatch.http import errors, wording
 from stallwatch.http.calls import Call
 from stallwatch.http.deadlines import Deadlines, Expired
 from stallwatch.http.exchange import Exchange
 from stallwatch.http.headers import Target
 from stallwatch.http.rules import MAX_PAUSE, Rules, backoff
-from stallwatch.incident import Incident, plain
-from stallwatch.live.steps import Step
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Incident, plain
+from stallwatch.tracking.steps import Step
 from stallwatch.watchdog import Watchdog, default_watchdog
 
 SDK_RETRIES = 2  # their default; an SDK that goes on for longer is told to stop

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from stallwatch.durations import spoken
 from stallwatch.http.errors import CircuitOpen
-from stallwatch.incident import Culprit, Incident
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import Culprit, Incident
 
 MAX_ORIGINS = 1000  # past this, the origin that has been failing the longest is forgotten
 

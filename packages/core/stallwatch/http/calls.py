@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from stallwatch.cpython.frames import is_users
 from stallwatch.http.headers import Target
 from stallwatch.http.traffic import Traffic
-from stallwatch.live.steps import Step
-from stallwatch.stacks.frames import is_users
+from stallwatch.tracking.steps import Step
 
 REMEMBERED = 60.0  # seconds after a failure in which a framework's retry belongs to the same call
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stallwatch.guard import guarded
+from stallwatch.model.guard import guarded
 
 EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 LONG_LINE = 4096  # an unfinished event of this size is content on its way

@@ -14,8 +14,8 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
-from stallwatch.guard import guarded
-from stallwatch.http.limits import HttpLimits
+from stallwatch.model.guard import guarded
+from stallwatch.model.http_limits import HttpLimits
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.guard import fault, guarded
 from stallwatch.http.content import EVENT_ENDS, Events, sieve
 from stallwatch.http.headers import Target, is_refusal, retry_after
 from stallwatch.http.traffic import Traffic
-from stallwatch.live.steps import Step, current
+from stallwatch.model.guard import fault, guarded
+from stallwatch.tracking.steps import Step, current
 
 if TYPE_CHECKING:
     from stallwatch.http.deadlines import Deadlines

@@ -7,10 +7,10 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from stallwatch.adapter import chosen
-from stallwatch.http.limits import HttpLimits
 from stallwatch.http.plugin import LIBRARIES
 from stallwatch.http.rules import Rules, rules_of
 from stallwatch.http.transport import async_handler, handler
+from stallwatch.model.http_limits import HttpLimits
 from stallwatch.watchdog import Watchdog
 
 T = TypeVar("T")

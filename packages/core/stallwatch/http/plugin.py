@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.guard import guarded
-from stallwatch.hooks import hookimpl
+from stallwatch.engine.hooks import hookimpl
 from stallwatch.http import refusals
+from stallwatch.model.guard import guarded
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.settings import Settings
+    from stallwatch.model.settings import Settings
 
 LIBRARIES = ("httpx", "httpx2")
 

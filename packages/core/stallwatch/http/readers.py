@@ -12,8 +12,8 @@ from typing import Any
 
 from stallwatch.http.attempts import Attempts
 from stallwatch.http.content import EVENT_ENDS
-from stallwatch.live.steps import current
-from stallwatch.live.streams import closing_stream
+from stallwatch.tracking.steps import current
+from stallwatch.tracking.streams import closing_stream
 
 
 class Reader(ABC):

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.detectors.stall import allowances
-from stallwatch.durations import spoken
-from stallwatch.incident import plain
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import plain
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
 
 if TYPE_CHECKING:
     from stallwatch.http.exchange import Exchange

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from stallwatch.http.breaker import Breakers
 from stallwatch.http.headers import Target
-from stallwatch.http.limits import HttpLimits
+from stallwatch.model.http_limits import HttpLimits
 
 if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from stallwatch.http import wording
 from stallwatch.http.refusals import Streak
-from stallwatch.live.steps import Step
+from stallwatch.tracking.steps import Step
 
 if TYPE_CHECKING:
     from stallwatch.http.calls import Call
@@ -62,7 +62,7 @@ class Traffic:
         return wording.wait(min(waited, key=lambda e: e.quiet_since), len(waited) - 1, now)
 
     def abort(self) -> None:
-        from stallwatch.stacks.frames import stack_of, top_frames
+        from stallwatch.cpython.frames import stack_of, top_frames
         from stallwatch.stacks.sockets import shut, socket_near
 
         for exchange in self._waited_on():

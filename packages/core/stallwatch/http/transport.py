@@ -10,13 +10,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stallwatch.guard import guarded
 from stallwatch.http.attempts import Attempts
 from stallwatch.http.deadlines import reach_sockets
 from stallwatch.http.exchange import KEY
 from stallwatch.http.readers import AwaitingReader, BlockingReader, Reader, reader_class
 from stallwatch.http.rules import Rules, rules_of
-from stallwatch.live.steps import current
+from stallwatch.model.guard import guarded
+from stallwatch.tracking.steps import current
 from stallwatch.watchdog import Watchdog
 
 MAX_HELD = 32 << 20  # bytes; the rest of a longer reply goes to the caller as it comes

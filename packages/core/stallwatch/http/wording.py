@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from stallwatch.durations import spoken
-from stallwatch.guard import guarded
-from stallwatch.live.tree import label
+from stallwatch.model.durations import spoken
+from stallwatch.model.guard import guarded
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
     from stallwatch.http.exchange import Exchange

@@ -15,14 +15,14 @@ require("opentelemetry", extra="otel")
 
 from opentelemetry import trace  # noqa: E402
 
+from stallwatch.cpython.frames import is_a  # noqa: E402
 from stallwatch.diagnosis.trail import trail_of  # noqa: E402
-from stallwatch.hooks import hookimpl  # noqa: E402
-from stallwatch.incident import URGENT  # noqa: E402
-from stallwatch.stacks.frames import is_a  # noqa: E402
+from stallwatch.engine.hooks import hookimpl  # noqa: E402
+from stallwatch.model.incident import URGENT  # noqa: E402
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Scene
-    from stallwatch.incident import Incident
+    from stallwatch.model.incident import Incident
 
 MAX_STEPS = 100  # of one incident
 MAX_OPEN = 10_000  # past this, the oldest incident's later events lose their parent span

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from stallwatch.adapter import require
-from stallwatch.hooks import hookimpl
+from stallwatch.engine.hooks import hookimpl
 
 require("prometheus_client", extra="prometheus")
 
@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric  # noqa: E402
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily  # noqa: E402
 
 if TYPE_CHECKING:
-    from stallwatch.incident import Incident
+    from stallwatch.model.incident import Incident
     from stallwatch.watchdog import Watchdog
 
 # Always exported, since `increase()` misses a series' first count. Any other kind is "other".

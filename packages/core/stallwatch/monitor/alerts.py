@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from stallwatch.guard import warn_once
-from stallwatch.incident import Incident
+from stallwatch.model.guard import warn_once
+from stallwatch.model.incident import Incident
 from stallwatch.store.member import Member
 
 HANDOVER = 3.0  # the monitor that sent an alert gets so long to send its resolution too

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from stallwatch.cases import Case, Cases
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.incidents import diagnose
+from stallwatch.engine.cases import Case, Cases
 from stallwatch.monitor import reports
 from stallwatch.store.base import LEASE, Store, StoreError
 from stallwatch.store.mirror import Mirror, Source, Suspicion

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from stallwatch.guard import log
-from stallwatch.incident import Incident
+from stallwatch.model.guard import log
+from stallwatch.model.incident import Incident
 from stallwatch.store.base import KEEP, LEASE
 from stallwatch.store.picture import Picture, Process
 

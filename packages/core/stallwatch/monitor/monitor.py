@@ -13,21 +13,21 @@ from typing import Any
 from stallwatch.detectors.exit_hang import ExitHang
 from stallwatch.detectors.inferred import InferredDeadlocks
 from stallwatch.detectors.scene import Scene
-from stallwatch.guard import guarded
-from stallwatch.incident import Incident
-from stallwatch.live.runs import Run
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Incident
+from stallwatch.model.settings import variable
 from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases
 from stallwatch.monitor.losses import Losses
 from stallwatch.monitor.orphans import Orphans
-from stallwatch.settings import variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.member import Member
 from stallwatch.store.mirror import Mirror, Part
 from stallwatch.store.picture import Picture, Process, RunKey, run_key
 from stallwatch.store.records import Card
 from stallwatch.store.urls import open_store
+from stallwatch.tracking.runs import Run
 from stallwatch.watchdog import Watchdog
 
 POLL = 0.2

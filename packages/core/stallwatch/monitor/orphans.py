@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from stallwatch.incident import Incident
+from stallwatch.model.incident import Incident
 from stallwatch.monitor.reports import loss_id
 from stallwatch.store.picture import Picture, Process
 from stallwatch.store.records import Card

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from stallwatch.incident import Incident
-from stallwatch.live.tree import MAX_PATH
+from stallwatch.model.incident import Incident
 from stallwatch.store.base import FORMAT, LEASE
 from stallwatch.store.mirror import Part
 from stallwatch.store.picture import Picture, Process
 from stallwatch.store.records import StepRecord
+from stallwatch.tracking.tree import MAX_PATH
 
 Data = dict[str, Any]
 

@@ -10,13 +10,13 @@ import psutil
 
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.incidents import MAX_CULPRITS, diagnose
-from stallwatch.durations import spoken
-from stallwatch.incident import Culprit, Incident, plain
-from stallwatch.live.steps import Step
-from stallwatch.live.tree import Tree, label, path_of
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import Culprit, Incident, plain
 from stallwatch.store.mirror import Mirror, digest
 from stallwatch.store.picture import Process
 from stallwatch.store.records import Card, Reply, storable
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.tree import Tree, label, path_of
 
 MAX_NAMED = 4
 

@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from stallwatch.durations import spoken
-from stallwatch.incident import plain
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import plain
 from stallwatch.monitor.overview import Data
 
 STEPS_ON_SCREEN = 4  # of one run

@@ -13,12 +13,12 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.errors import Interrupted
-from stallwatch.live.steps import CURRENT
+from stallwatch.model.errors import Interrupted
+from stallwatch.tracking.steps import CURRENT
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Step
     from stallwatch.recovery.orders import Order
+    from stallwatch.tracking.steps import Step
 
 SLICE = 0.25
 

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.errors import Interrupted
-from stallwatch.live.fingerprint import State
-from stallwatch.live.tree import label
+from stallwatch.model.errors import Interrupted
+from stallwatch.tracking.fingerprint import State
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
-    from stallwatch.cases import Case
-    from stallwatch.incident import Incident
-    from stallwatch.live.steps import Step
+    from stallwatch.engine.cases import Case
+    from stallwatch.model.incident import Incident
+    from stallwatch.tracking.steps import Step
 
 Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 

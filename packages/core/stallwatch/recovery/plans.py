@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from stallwatch.live.tree import label
+from stallwatch.cpython.frames import function_of
 from stallwatch.recovery.orders import Order
-from stallwatch.stacks.frames import function_of
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
-    from stallwatch.cases import Case
     from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.live.runs import Run
-    from stallwatch.live.steps import Step
-    from stallwatch.recovery.policy import Recover
+    from stallwatch.engine.cases import Case
+    from stallwatch.model.policy import Recover
+    from stallwatch.tracking.runs import Run
+    from stallwatch.tracking.steps import Step
 
 # Functions that a framework runs in a node's step once its body has returned. Adapters add these.
 AFTER_THE_WORK: set[str] = set()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import concurrent.futures
 from typing import Any
 
-from stallwatch.live.steps import Step
+from stallwatch.cpython.frames import is_a
 from stallwatch.recovery.interrupts import can_signal
 from stallwatch.stacks.blocks import Actor, Sighting
-from stallwatch.stacks.frames import is_a
 from stallwatch.stacks.snapshot import Snapshot, actor_of
+from stallwatch.tracking.steps import Step
 
 
 def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:

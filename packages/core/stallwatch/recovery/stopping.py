@@ -9,15 +9,15 @@ from __future__ import annotations
 from math import inf
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import guarded
-from stallwatch.live.tree import label
+from stallwatch.model.guard import guarded
 from stallwatch.recovery import plans, strikes
 from stallwatch.recovery.strikes import MISSES, Pressure
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Scene
-    from stallwatch.live.steps import Step
     from stallwatch.recovery.orders import Order
+    from stallwatch.tracking.steps import Step
 
 GRACE = 0.25  # for a step that is moving to stop at its next hook, not amid its framework's code
 UNWIND = 0.5  # for a parent to pass an exception on

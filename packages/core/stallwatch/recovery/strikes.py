@@ -9,16 +9,16 @@ from math import inf
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import guarded
-from stallwatch.live.tree import label
+from stallwatch.cpython.frames import function_of, is_a, is_importing, is_ours, stack_of, top_frames
+from stallwatch.model.guard import guarded
 from stallwatch.recovery import interrupts
-from stallwatch.stacks.frames import function_of, is_a, is_importing, is_ours, stack_of, top_frames
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Step
     from stallwatch.recovery.orders import Order
     from stallwatch.stacks.blocks import Sighting
     from stallwatch.stacks.snapshot import Snapshot
+    from stallwatch.tracking.steps import Step
 
 MISSES = 50
 

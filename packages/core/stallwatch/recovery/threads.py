@@ -15,11 +15,11 @@ from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.guard import guarded
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import CURRENT, Step
-from stallwatch.live.tree import label
-from stallwatch.stacks.frames import function_of, innermost_own_line, is_ours, local, module_of
+from stallwatch.cpython.frames import function_of, innermost_own_line, is_ours, local, module_of
+from stallwatch.model.guard import guarded
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import CURRENT, Step
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
     from stallwatch.recovery.orders import Order
@@ -86,7 +86,7 @@ def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> S
     if lost and order.target is lost[-1] and order.target.rejoin is not None:
         return order.target
     for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
-        if function_of(frame) == "stallwatch.live.steps.Step.call":
+        if function_of(frame) == "stallwatch.tracking.steps.Step.call":
             return order.target if local(frame, "self") is order.target else None
         if not is_ours(frame) and module_of(frame) not in PASS_THROUGH:
             break

@@ -9,7 +9,7 @@ from datetime import datetime
 
 import msgspec
 
-from stallwatch.incident import FORMAT_VERSION, Incident, plain
+from stallwatch.model.incident import FORMAT_VERSION, Incident, plain
 
 MAX_LINE = 16_000_000  # characters
 MAX_PROBLEMS = 5  # further ones are only counted

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from stallwatch.alerts.text import grouped
+from stallwatch.model.text import grouped
 from stallwatch.report.log import Entry
 from stallwatch.report.terminal import aftermath, diagnosis, totals
 

@@ -9,9 +9,9 @@ from datetime import datetime
 
 import click
 
-from stallwatch.alerts import text
-from stallwatch.durations import spoken
-from stallwatch.incident import plain
+from stallwatch.model import text
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import plain
 from stallwatch.report.log import Entry
 
 MAX_WIDTH = 2000

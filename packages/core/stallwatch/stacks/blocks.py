@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal
 
-from stallwatch.durations import spoken
-from stallwatch.stacks.frames import is_users, module_of
+from stallwatch.cpython.frames import is_users, module_of
+from stallwatch.model.durations import spoken
 
 # Whatever can be waited for: a thread (by its ident), an asyncio task, or a future of either kind.
 Actor = Hashable

@@ -16,9 +16,9 @@ from itertools import islice
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
-from stallwatch.guard import guarded
-from stallwatch.incident import plain
-from stallwatch.stacks.frames import is_a, is_users, line_of
+from stallwatch.cpython.frames import is_a, is_users, line_of
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import plain
 
 REMEMBERED = 64
 MAX_REACH = 500

@@ -13,9 +13,9 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
-from stallwatch.lazy import lazy
+from stallwatch.cpython.frames import function_of, is_a, local
+from stallwatch.model.lazy import lazy
 from stallwatch.stacks.blocks import Block
-from stallwatch.stacks.frames import function_of, is_a, local
 from stallwatch.stacks.source import closure_of
 from stallwatch.stacks.threads import POOL_JOB
 

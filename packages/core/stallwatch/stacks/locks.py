@@ -10,7 +10,7 @@ from contextlib import _GeneratorContextManagerBase
 from types import FrameType
 from typing import Any
 
-from stallwatch.stacks.frames import function_of, is_a, is_users, local
+from stallwatch.cpython.frames import function_of, is_a, is_users, local
 from stallwatch.stacks.source import attribute, held_by
 from stallwatch.stacks.tasks import entered_by
 from stallwatch.stacks.threads import RLOCK

@@ -11,16 +11,16 @@ from contextvars import Context
 from types import FrameType
 from typing import Any
 
-from stallwatch.guard import log
-from stallwatch.lazy import lazy
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import CURRENT, Step
+from stallwatch.cpython.frames import function_of, is_a, local, stack_of, top_frames
+from stallwatch.model.guard import log
+from stallwatch.model.lazy import lazy
 from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
 from stallwatch.stacks.children import kernel_block
-from stallwatch.stacks.frames import function_of, is_a, local, stack_of, top_frames
 from stallwatch.stacks.source import mentions
 from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, native_id, read_thread
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import CURRENT, Step
 
 SECOND_GLANCE = 0.05
 

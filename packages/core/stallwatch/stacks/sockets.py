@@ -7,8 +7,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from stallwatch.cpython.frames import is_a
 from stallwatch.stacks.blocks import Block
-from stallwatch.stacks.frames import is_a
 from stallwatch.stacks.source import attribute
 
 

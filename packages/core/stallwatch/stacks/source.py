@@ -14,7 +14,7 @@ from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from stallwatch.stacks.frames import is_a
+from stallwatch.cpython.frames import is_a
 
 UNRESOLVED: Any = object()
 

@@ -15,12 +15,12 @@ from types import (
 )
 from typing import Any
 
-from stallwatch.live.steps import CURRENT
+from stallwatch.cpython.frames import function_of, is_a, local, module_of
 from stallwatch.stacks.blocks import Block, in_http, library_tail
 from stallwatch.stacks.children import child_block
-from stallwatch.stacks.frames import function_of, is_a, local, module_of
 from stallwatch.stacks.sockets import socket_block, socket_near
 from stallwatch.stacks.source import attribute
+from stallwatch.tracking.steps import CURRENT
 
 MAX_DEPTH = 1000
 

@@ -17,9 +17,9 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FrameType, MethodDescriptorType
 from typing import Any
 
+from stallwatch.cpython.frames import function_of, is_a, local, module_of
 from stallwatch.stacks.blocks import Block, in_http, library_tail
 from stallwatch.stacks.children import child_block, processes_block
-from stallwatch.stacks.frames import function_of, is_a, local, module_of
 from stallwatch.stacks.sockets import socket_block, socket_near, socket_of
 from stallwatch.stacks.source import UNRESOLVED, Site, attribute, site_of
 

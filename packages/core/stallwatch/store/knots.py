@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 from stallwatch.detectors import deadlock, stall
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.live.steps import Step
-from stallwatch.live.waits import Wait
 from stallwatch.store.mirror import Mirror, Part, Source, Suspicion
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.waits import Wait
 
 if TYPE_CHECKING:
     from stallwatch.store.ledger import Entry, Ledger

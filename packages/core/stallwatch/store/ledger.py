@@ -13,15 +13,15 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from stallwatch.detectors.stall import allowances
-from stallwatch.guard import warn_once
-from stallwatch.live.tree import label
+from stallwatch.model.guard import warn_once
 from stallwatch.store.base import Change
 from stallwatch.store.records import RunRecord, StepRecord, WaitRecord, encode, storable
+from stallwatch.tracking.tree import label
 
 if TYPE_CHECKING:
-    from stallwatch.live.runs import Run
-    from stallwatch.live.steps import Step
-    from stallwatch.live.waits import Wait
+    from stallwatch.tracking.runs import Run
+    from stallwatch.tracking.steps import Step
+    from stallwatch.tracking.waits import Wait
 
 MAX_RUNS = 50_000
 MAX_STEPS = 10_000  # of one run

@@ -11,13 +11,13 @@ from math import inf
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import guarded, log
+from stallwatch.model.guard import guarded, log
 from stallwatch.store import base
 from stallwatch.store.base import Batch, Change, Receipt, Store, StoreError
 from stallwatch.store.records import Card, IncidentRecord, encode, storable
 
 if TYPE_CHECKING:
-    from stallwatch.incident import Incident
+    from stallwatch.model.incident import Incident
     from stallwatch.watchdog import Watchdog
 
 REWRITE_EVERY = base.KEEP / 3  # so that nothing of a live process expires, or stays damaged

@@ -11,10 +11,10 @@ from hashlib import sha256
 from math import inf, isclose
 from typing import TYPE_CHECKING, NamedTuple
 
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
-from stallwatch.live.waits import Wait
 from stallwatch.store.records import Card, RunRecord, StepRecord
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.waits import Wait
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Finding

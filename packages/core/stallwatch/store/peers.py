@@ -11,8 +11,8 @@ from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, Reader, RunRecord, storable
 
 if TYPE_CHECKING:
-    from stallwatch.live.runs import Run
     from stallwatch.store.ledger import Ledger
+    from stallwatch.tracking.runs import Run
 
 REREAD = 2.0  # no news comes of a process that dies
 JITTER = 0.05  # two readings of one time differ by about the store's latency

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stallwatch.incident import Incident
+from stallwatch.model.incident import Incident
 from stallwatch.store.base import LEASE, Delta, Lease, Store
 from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, IncidentRecord, Reader, RunRecord

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from stallwatch.hooks import hookimpl
+from stallwatch.engine.hooks import hookimpl
 from stallwatch.store.publisher import Publisher
 from stallwatch.store.urls import open_store
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.incident import Incident
-    from stallwatch.settings import Settings
+    from stallwatch.model.incident import Incident
+    from stallwatch.model.settings import Settings
     from stallwatch.watchdog import Watchdog
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import guarded
-from stallwatch.process import is_child
+from stallwatch.engine.process import is_child
+from stallwatch.model.guard import guarded
 from stallwatch.store.base import Change, Store, StoreError
 from stallwatch.store.knots import Knots
 from stallwatch.store.ledger import MAX_RUNS, Ledger
@@ -20,7 +20,7 @@ from stallwatch.store.peers import Peers
 from stallwatch.store.records import Reader, Reply, Request, encode, storable
 
 if TYPE_CHECKING:
-    from stallwatch.live.runs import Run
+    from stallwatch.tracking.runs import Run
     from stallwatch.watchdog import Watchdog
 
 TICK = 0.25

@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from stallwatch.guard import warn_once
-from stallwatch.incident import Incident, plain
+from stallwatch.model.guard import warn_once
+from stallwatch.model.incident import Incident, plain
 from stallwatch.store.base import FORMAT
 
 T = TypeVar("T")

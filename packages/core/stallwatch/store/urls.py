@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 from pathlib import Path
 
-from stallwatch.errors import SettingError
+from stallwatch.model.errors import SettingError
 from stallwatch.store.base import Store
 
 _FORMS = "local, sqlite:///path, redis://host, rediss://host or unix:///path"
@@ -55,7 +55,7 @@ def anchored(url: str) -> str:
 
 
 def _at(path: Path) -> Store:
-    from stallwatch.settings import writable_file
+    from stallwatch.model.settings import writable_file
     from stallwatch.store.sqlite import SqliteStore
 
     return SqliteStore(writable_file(path))

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import guarded
+from stallwatch.cpython.frames import stopped_in_debugger
+from stallwatch.model.guard import guarded
 from stallwatch.recovery import interrupts, threads
 from stallwatch.stacks import deaths
-from stallwatch.stacks.frames import stopped_in_debugger
 
 if TYPE_CHECKING:
     from stallwatch.watchdog import Watchdog

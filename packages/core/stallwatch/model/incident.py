@@ -87,6 +87,6 @@ class Incident:
         return json.dumps(asdict(self))
 
     def __str__(self) -> str:
-        from stallwatch.alerts.text import message
+        from stallwatch.model.text import message
 
         return message(self)

@@ -6,16 +6,16 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from stallwatch.alerts.text import likeness
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.guard import guarded
-from stallwatch.incident import Incident, plain
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Incident, plain
+from stallwatch.model.text import likeness
 from stallwatch.recovery import plans
 from stallwatch.recovery.stopping import Stopper
 
 if TYPE_CHECKING:
-    from stallwatch.live.runs import Run
     from stallwatch.recovery.orders import Order
+    from stallwatch.tracking.runs import Run
     from stallwatch.watchdog import Watchdog
 
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from stallwatch import hooks
-from stallwatch.errors import SettingError
-from stallwatch.guard import fault, guarded
+from stallwatch.engine import hooks
+from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import fault, guarded
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from stallwatch.incident import Incident
-    from stallwatch.settings import Settings
+    from stallwatch.model.incident import Incident
+    from stallwatch.model.settings import Settings
 
 ADAPTERS = "stallwatch.adapters"
 

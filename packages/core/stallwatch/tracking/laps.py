@@ -14,12 +14,12 @@ from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
-from stallwatch.guard import guarded
-from stallwatch.live.fingerprint import State, fingerprint, mark_of, unique
-from stallwatch.stacks.frames import innermost_own_line
+from stallwatch.cpython.frames import innermost_own_line
+from stallwatch.model.guard import guarded
+from stallwatch.tracking.fingerprint import State, fingerprint, mark_of, unique
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Step
+    from stallwatch.tracking.steps import Step
 
 LAPS = 3
 WINDOW = 100  # finished siblings that are kept, so a lap can have a third as many steps

@@ -8,13 +8,13 @@ import weakref
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from stallwatch.guard import log, warn_once
-from stallwatch.plugins import Plugins, call_one, name_of
+from stallwatch.engine.plugins import Plugins, call_one, name_of
+from stallwatch.model.guard import log, warn_once
 
 if TYPE_CHECKING:
     import pluggy
 
-    from stallwatch.incident import Incident
+    from stallwatch.model.incident import Incident
 
 MAX_QUEUED = 100_000
 

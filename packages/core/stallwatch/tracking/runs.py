@@ -7,13 +7,13 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
-from stallwatch.errors import StallError
-from stallwatch.live import laps
-from stallwatch.live.steps import CURRENT, Step, current
+from stallwatch.model.errors import StallError
+from stallwatch.tracking import laps
+from stallwatch.tracking.steps import CURRENT, Step, current
 
 if TYPE_CHECKING:
-    from stallwatch.cases import Case
-    from stallwatch.live.waits import Wait
+    from stallwatch.engine.cases import Case
+    from stallwatch.tracking.waits import Wait
     from stallwatch.watchdog import Watchdog
 
 _NOWHERE: frozenset[str] = frozenset()

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stallwatch.durations import seconds
-from stallwatch.errors import SettingError
-from stallwatch.guard import warn_once
-from stallwatch.http.limits import HttpLimits
-from stallwatch.recovery.policy import Policies
+from stallwatch.model.durations import seconds
+from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import warn_once
+from stallwatch.model.http_limits import HttpLimits
+from stallwatch.model.policy import Policies
 
 STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long

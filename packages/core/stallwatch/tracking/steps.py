@@ -19,17 +19,17 @@ from threading import get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from stallwatch.errors import Interrupted
-from stallwatch.guard import fault, guarded
-from stallwatch.live import laps
-from stallwatch.live.echo import Echo
-from stallwatch.live.fingerprint import unique
+from stallwatch.model.errors import Interrupted
+from stallwatch.model.guard import fault, guarded
+from stallwatch.tracking import laps
+from stallwatch.tracking.echo import Echo
+from stallwatch.tracking.fingerprint import unique
 
 if TYPE_CHECKING:
-    from stallwatch.cases import Case
-    from stallwatch.live.runs import Run
-    from stallwatch.live.waits import Activity
+    from stallwatch.engine.cases import Case
     from stallwatch.recovery.orders import Job, Order
+    from stallwatch.tracking.runs import Run
+    from stallwatch.tracking.waits import Activity
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from stallwatch.durations import spoken
-from stallwatch.incident import Culprit, Incident
+from stallwatch.model.durations import spoken
+from stallwatch.model.incident import Culprit, Incident
 
 MAX_GROUPS = 5
 MAX_NAMES = 6

@@ -10,8 +10,8 @@ import pluggy
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.incident import Incident
-    from stallwatch.live.steps import Step
+    from stallwatch.model.incident import Incident
+    from stallwatch.tracking.steps import Step
     from stallwatch.watchdog import Watchdog
 
 hookspec = pluggy.HookspecMarker("stallwatch")

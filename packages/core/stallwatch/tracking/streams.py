@@ -20,8 +20,8 @@ from collections.abc import (
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
-from stallwatch.live.steps import CURRENT, Step
 from stallwatch.recovery.orders import Job
+from stallwatch.tracking.steps import CURRENT, Step
 
 T = TypeVar("T")
 

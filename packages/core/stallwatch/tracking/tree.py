@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from stallwatch.incident import plain
-from stallwatch.lazy import lazy
-from stallwatch.live.runs import Run
-from stallwatch.live.steps import Step
-from stallwatch.live.waits import Wait
+from stallwatch.model.incident import plain
+from stallwatch.model.lazy import lazy
+from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.waits import Wait
 
 MAX_PATH = 24
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwatch.incident import Incident
-    from stallwatch.live.steps import Step
+    from stallwatch.model.incident import Incident
+    from stallwatch.tracking.steps import Step
 
 EVERY_OTHER = "*"
 
@@ -24,7 +24,7 @@ class Recover:
     fallback: Callable[[Incident, Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        from stallwatch.errors import SettingError
+        from stallwatch.model.errors import SettingError
 
         if type(self.retries) is not int or self.retries < 0:
             raise SettingError(f"retries: expected a whole number from 0, got {self.retries!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwatch.incident import Incident
+    from stallwatch.model.incident import Incident
 
 
 class SettingError(ValueError):

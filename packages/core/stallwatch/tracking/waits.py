@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from stallwatch.live.steps import Step
+    from stallwatch.tracking.steps import Step
 
 CONFIRM_AFTER = 0.2  # in a healthy exchange, one side starts to wait before the other has woken
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Final
 
-from stallwatch.durations import Duration, seconds
-from stallwatch.errors import SettingError
+from stallwatch.model.durations import Duration, seconds
+from stallwatch.model.errors import SettingError
 
 _UNSET: Final[Any] = object()
 

@@ -1,0 +1,1 @@
+"""Every use of the interpreter's private parts, and every process-wide patch."""
