@@ -12,6 +12,7 @@ from crewai.utilities.string_utils import sanitize_tool_name
 
 from stallwatch import Step
 from stallwatch.adapter import UNKNOWN, Begin, current, guarded, reads_as_failure
+from stallwatch_crewai.names import tool_name
 from stallwatch_crewai.private import tool_call_info
 from stallwatch_crewai.rejoin import claim
 from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
@@ -40,7 +41,7 @@ def _has_failed(result: object) -> bool:
 def tool_step(tool: Any, /, *args: Any, **kwargs: Any) -> Step | None:
     if (parent := current()) is None or is_at_work(tool):
         return None
-    step = _tool_step(tool.name, parent, (args, kwargs) if args else kwargs)
+    step = _tool_step(tool_name(tool), parent, (args, kwargs) if args else kwargs)
     step.notes, step.adopt = Work(tool), as_reply
     if (work := _agents_work(parent)) and parent.retryable:
         work.unanswered, parent.retryable = True, False
@@ -129,7 +130,8 @@ def _known_name(agent: Any, asked: str) -> str:
     """A name that the model made up is its output, and so private."""
     tools = getattr(agent.agent_executor, "tools", None) or agent.tools or ()
     wanted = sanitize_tool_name(asked)
-    return next((t.name for t in tools if sanitize_tool_name(t.name) == wanted), "unknown tool")
+    known = (tool_name(tool) for tool in tools if sanitize_tool_name(tool.name) == wanted)
+    return next(known, "unknown tool")
 
 
 def starting_over(step: Step, *args: Any) -> AbstractContextManager[None]:

@@ -28,6 +28,12 @@ def task_name(task: Any, place: int) -> str:
     return f"task {place}" if place else "task"
 
 
+def tool_name(tool: Any) -> str:
+    """CrewAI puts the server's command line or URL in front of an MCP tool's own name."""
+    source = getattr(tool, "_original_tool", None) or tool
+    return str(getattr(source, "original_tool_name", None) or tool.name)
+
+
 def flow_name(flow: Any) -> str:
     """The flow of an agent's conversation is named by the agent's role, as filled in."""
     own = None if getattr(flow, "_standalone_agent", False) else flow.name

@@ -1,0 +1,62 @@
+"""Tools on a real MCP server, over each transport."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from crewai.mcp import MCPServerHTTP, MCPServerSSE, MCPServerStdio
+from crewai.utilities.string_utils import sanitize_tool_name
+from crewai_ext.crews import agent_of, crew_of, scripted
+
+from stallwatch import StallError
+from support import until
+
+SERVER = str(Path(__file__).with_name("mcp_server.py"))
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(params=["stdio", "streamable-http", "sse"])
+def server(request, tmp_path):
+    """Its settings, which hold a password in the way that is usual for the transport."""
+    arguments = [SERVER, request.param, str(tmp_path)]
+    if request.param == "stdio":
+        yield MCPServerStdio(command=sys.executable, args=[*arguments, "--token", "swordfish"])
+        return
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([sys.executable, *arguments, str(port)]) as child:
+        try:
+            until(lambda: is_listening(port), 120)
+            kind, path = (MCPServerSSE, "sse") if request.param == "sse" else (MCPServerHTTP, "mcp")
+            yield kind(url=f"http://127.0.0.1:{port}/{path}?api_key=swordfish")
+        finally:
+            child.kill()
+
+
+def client_of(server, tool="fetch", native=True):
+    """An agent that calls this tool of the server once, and answers with the result."""
+
+    def script(results):
+        names = (sanitize_tool_name(each.name) for each in agent.agent_executor.tools)
+        tools = dict(zip(names, agent.agent_executor.original_tools, strict=True))
+        [name] = [name for name, each in tools.items() if each.original_tool_name == tool]
+        return results[0] if results else [(name, {"key": "a"})]
+
+    agent = agent_of(scripted(script, native), mcps=[server])
+    return agent
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "react"])
+def test_a_tool_has_its_own_name_without_the_servers_command_line_or_url(watch, server, native):
+    watchdog = watch(budgets={"fetch": 1}, on_stall="abort")
+    with pytest.raises(StallError) as raised:
+        crew_of(watchdog, client_of(server, native=native)).kickoff()
+    incident = raised.value.incident
+    assert incident.culprits[0].path == ["crew", "Clerk", "task 1", "fetch"]
+    assert "swordfish" not in incident.to_json() + str(raised.value)
