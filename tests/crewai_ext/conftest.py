@@ -1,4 +1,9 @@
+from contextlib import ExitStack
+
 import pytest
+
+from support import Watched
+from support.idle_time import WatchedWhileIdle
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,3 +21,15 @@ def pytest_itemcollected(item):
     """CrewAI warns of its own deprecated fields as it reads them, and of these tests' closures."""
     item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai"))
     item.add_marker(pytest.mark.filterwarnings("ignore:.*cannot be saved in a checkpoint"))
+
+
+@pytest.fixture
+def watch():
+    """Unlike the common one, on a clock that stands still while the crew is busy."""
+    with ExitStack() as made:
+
+        def make(**options):
+            kind = Watched if "clock" in options else WatchedWhileIdle
+            return made.enter_context(kind(**options))
+
+        yield make

@@ -416,6 +416,6 @@ def test_a_manager_that_delegates_the_same_work_again_and_again_is_a_livelock(wa
 
 
 def test_a_stream_that_repeats_itself_is_a_livelock(watch, model):
-    model.play(Say("and so it goes on and on, for ever. " * 400))
+    model.play(Say("and so it goes on and on, for ever. " * 400, gap=0.03))
     llm = LLM(model="openai/gpt-4o-mini", base_url=model.url, api_key="none", stream=True)
     assert stall_of(crew_of(watch(on_stall="abort"), agent_of(llm)).kickoff).kind == "livelock"
