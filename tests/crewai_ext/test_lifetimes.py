@@ -90,6 +90,7 @@ def test_nothing_of_a_finished_run_stays(watch, work):
         gc.collect()
         return [each() is not None for each in made]
 
+    survivors(None)  # CrewAI keeps the first of a process
     watchdog = watch()
     assert survivors(watchdog) == survivors(None)
     steps = [each for each in gc.get_objects() if issubclass(type(each), Step | Run)]
