@@ -95,10 +95,9 @@ def dumps(count=1000):
     watchdog = stallwatch.Watchdog(clock=time.monotonic)
 
     def timed(run):
-        from stallwatch.detectors.scene import Scene
         from stallwatch.diagnosis.culprits import step_culprit
 
-        spent, scene = time.process_time(), Scene(watchdog, [run])
+        spent, scene = time.process_time(), watchdog.engine.scene()
         for step in scene.tree(run).leaves:
             step_culprit(step, scene)
         return f"{(time.process_time() - spent) * 1000:.0f} ms"

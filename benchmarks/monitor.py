@@ -31,8 +31,7 @@ import tenacity
 from stallwatch import Watchdog
 from stallwatch.store.publisher import TICK, Publisher
 from stallwatch.store.urls import open_store
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
+from stallwatch.tracking.steps import Step, Wait
 
 DEADLINES = {"deadlock": 3.0, "process_lost": 15.0}
 COUNTERS = ("total_commands_processed", "total_net_input_bytes", "total_net_output_bytes")

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from stallwatch.model import guard
 from support import OFFLINE, Clock, Watched
 from support.model_server import ModelServer
 
@@ -41,12 +42,11 @@ def model():
 
 
 @pytest.fixture(autouse=True)
-def no_fault_is_swallowed(request, caplog):
+def no_fault_is_swallowed(request, monkeypatch):
     """stallwatch logs its own faults and carries on, which would hide them from a test."""
-    from stallwatch.model import guard
-
+    faults, described = [], guard.described
+    monkeypatch.setattr(guard, "described", lambda error: faults.append(error) or described(error))
     guard._said.clear()
     yield
-    if request.node.get_closest_marker("faults") is None:
-        records = caplog.get_records("call")
-        assert not [r.exc_info for r in records if r.name == "stallwatch" and r.exc_info]
+    if faults and request.node.get_closest_marker("faults") is None:
+        raise faults[0]

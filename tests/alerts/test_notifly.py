@@ -61,7 +61,7 @@ def test_500_frozen_runs_fold_and_each_reaches_the_log(simulate, server, tmp_pat
     ],
 )
 def test_the_url_works_as_people_type_it(pushing, server, typed, path):
-    pushing(notifly_url=typed.format(server.url.upper())).publish(stall())
+    pushing(notifly_url=typed.format(server.url.upper())).engine.publish(stall())
     server.wait_for(1)
     assert server.requests[0].path == path
 
@@ -107,7 +107,7 @@ def test_retries_are_bounded_and_no_secret_is_logged(
     caplog.set_level(1)
     server.script += script
     watchdog = pushing(notifly_url=f"http://me:secret@{server.address}/secret")
-    watchdog.publish(stall())
+    watchdog.engine.publish(stall())
     assert watchdog.flush(PATIENCE)
     server.wait_for(attempts)
     assert len(server.requests) == attempts
@@ -127,7 +127,7 @@ def test_a_dead_server_is_reported(pushing, caplog):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         watchdog = pushing(notifly_url=f"http://127.0.0.1:{unheard.getsockname()[1]}")
-        watchdog.publish(stall())
+        watchdog.engine.publish(stall())
         assert watchdog.flush(PATIENCE)
     assert "can't connect" in caplog.text
 
@@ -135,7 +135,7 @@ def test_a_dead_server_is_reported(pushing, caplog):
 def test_a_hung_server_holds_up_no_other_channel_and_no_flush(pushing, server):
     server.script.append(HANG)
     watchdog = pushing()
-    watchdog.publish(stall())
+    watchdog.engine.publish(stall())
     server.wait_for(1)
     until(lambda: watchdog.events)
     assert not watchdog.flush(0.2)

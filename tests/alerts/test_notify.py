@@ -37,7 +37,7 @@ def send(watch):
     def send(url, *incidents):
         watchdog = watch(notify=url)
         for incident in incidents:
-            watchdog.publish(incident)
+            watchdog.engine.publish(incident)
             assert watchdog.flush(PATIENCE)
 
     return send

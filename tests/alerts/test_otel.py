@@ -90,6 +90,6 @@ def test_the_event_is_added_before_recovery_ends_the_span(watch, traces):
 
 def test_an_incident_with_no_step_gets_a_span_of_its_own(watch, traces):
     watchdog = watch(plugins=[traces.plugin])
-    watchdog.publish(stall(kind="process_lost"))
+    watchdog.engine.publish(stall(kind="process_lost"))
     assert watchdog.opened
     assert traces.exported["stallwatch.process_lost"].parent is None

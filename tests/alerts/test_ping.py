@@ -16,7 +16,7 @@ def pinging(simulate, server, monkeypatch):
 
     def make(**options):
         watchdog = simulate(ping_url=f"{server.url}/secret", stall_after=9999, **options)
-        hooks = watchdog.plugins.implementing("stallwatch_start")
+        hooks = watchdog.engine.plugins.implementing("stallwatch_start")
         [plugin] = [hook.plugin for hook in hooks if isinstance(hook.plugin, ping.Ping)]
         start, times = watchdog.clock.now, []
 
@@ -159,12 +159,12 @@ def test_stop_hooks_get_only_the_time_that_the_flush_has_left(watch):
         def stallwatch_stop(self):
             left.append(watchdog.time_to_close)
 
-    (watchdog := watch(plugins=[Slow()])).start()
+    (watchdog := watch(plugins=[Slow()])).engine.start()
     watchdog.close(0.5)
     assert left[0] <= 0.11
 
 
 def test_an_idle_monitor_pings_once_it_serves(tmp_path, server):
     with Monitor(f"sqlite://{tmp_path}/s.db", ping_url=server.url, ping_when_idle=True) as monitor:
-        assert monitor not in ping._watchdogs
+        assert monitor.engine not in ping._engines
         monitor.serve(until=lambda: server.requests)

@@ -34,7 +34,7 @@ def test_labels_are_bounded(simulate):
     watchdog = simulate(plugins=[Prometheus(registry)])
     series = generate_latest(registry).count(b"\n")
     for number in range(100):
-        watchdog.publish(stall(f"run-{number}", kind=f"kind-{number}"))
+        watchdog.engine.publish(stall(f"run-{number}", kind=f"kind-{number}"))
     assert watchdog.flush()
     assert generate_latest(registry).count(b"\n") == series
     assert registry.get_sample_value("stallwatch_incidents_total", {"kind": "other"}) == 100

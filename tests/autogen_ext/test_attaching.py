@@ -49,7 +49,7 @@ def test_every_seam_is_there():
 
 async def test_one_team_in_two_watch_calls_is_watched_once(watch):
     async def count(messages):
-        return str([step.name for run in watchdog.runs for step in run.steps])
+        return str([step.name for run in watchdog.engine.runs for step in run.steps])
 
     watchdog = watch()
     team = RoundRobinGroupChat([watched(Speaker("a", count), watchdog)], name="t", max_turns=1)
@@ -144,7 +144,7 @@ WITHOUT_SEAMS = """
         agents = [buyer, Speaker("last")]
         graph = DiGraphBuilder().add_node(buyer).add_node(agents[1]).add_edge(*agents).build()
         result = await watch(GraphFlow(agents, graph), watchdog).run(task="Go.")
-        return [reply, *said(result), len(watchdog.runs)]
+        return [reply, *said(result), len(watchdog.engine.runs)]
 
     async def hangs_never(agent, message):
         pass

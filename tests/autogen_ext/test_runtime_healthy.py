@@ -23,7 +23,7 @@ async def watchdog(watch):
     watchdog = watch(stall_after=0.6, on_stall="abort")
     yield watchdog
     assert not watchdog.opened
-    assert not watchdog.runs
+    assert not watchdog.engine.runs
 
 
 async def echo(agent, message):
@@ -45,7 +45,7 @@ async def test_another_handler_keeps_its_effect_wherever_ours_stands(watchdog, p
     later = [handlers.pop()] if "later" in place else []
 
     async def report(agent, message):
-        return f"{message} {len(watchdog.runs)}"
+        return f"{message} {len(watchdog.engine.runs)}"
 
     runtime = await runtime_of(watchdog, handlers=handlers, clerk=report)
     handlers += later
@@ -186,7 +186,7 @@ async def test_messages_that_wait_for_the_start_or_are_discarded_are_no_stall(wa
         await asyncio.sleep(0.9)
         await runtime.process_next()
         await asyncio.sleep(0.9)
-        assert len(watchdog.runs) == 1
+        assert len(watchdog.engine.runs) == 1
         runtime.start()
         await runtime.stop()
     assert seen == ["early"]
@@ -222,7 +222,7 @@ async def test_a_slow_factory_keeps_stop_when_idle_waiting_in_peace(watch):
             self.id = AgentInstantiationContext.current_agent_id()
 
         async def on_message(self, message, ctx):
-            seen.extend(step.name for run in watchdog.runs for step in run.steps)
+            seen.extend(step.name for run in watchdog.engine.runs for step in run.steps)
 
     async def make():
         await asyncio.sleep(1.5)

@@ -40,7 +40,7 @@ async def watchdog(watch):
     watchdog = watch(stall_after=0.6, on_stall="abort")
     yield watchdog
     assert not watchdog.opened
-    assert not watchdog.runs
+    assert not watchdog.engine.runs
 
 
 async def test_a_slow_reader_is_no_stall(watchdog):
@@ -187,7 +187,7 @@ async def test_a_blocked_loop_never_makes_a_team_look_idle(watch):
     team = watched(RoundRobinGroupChat([Speaker("a")], max_turns=1), watchdog)
     running = asyncio.create_task(team.run(task="Go."))
     await asyncio.sleep(0)
-    [run] = watchdog.runs
+    [run] = watchdog.engine.runs
     while not run.notes.is_idle():  # between its last message and its return
         await asyncio.sleep(0)
     time.sleep(2)

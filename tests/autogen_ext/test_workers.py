@@ -173,7 +173,7 @@ async def test_an_unknown_recipient_and_a_dead_worker_are_explained(
         await client.send_message(Text("hang"), agent_id("cirtic"))
 
     stuck = asyncio.create_task(client.send_message(Text("hang"), agent_id("critic")))
-    await eventually(lambda: any(run.elsewhere for run in list(watchdog.runs)))
+    await eventually(lambda: any(run.elsewhere for run in list(watchdog.engine.runs)))
     await asyncio.sleep(0.7)
     os.kill(critic.pid, signal.SIGKILL)
     with pytest.raises(StallError, match="the worker that took its message to critic is gone"):
@@ -205,4 +205,4 @@ async def test_a_subscriber_on_a_worker_is_watched(watch, connect):
     await worker.publish_message(Text("x"), TopicId("orders", USER_ID))
     incident = await asyncio.to_thread(watchdog.wait_for, "resolved")
     assert incident.culprits[0].path == ["orders", "billing"]
-    assert not watchdog.runs
+    assert not watchdog.engine.runs

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from stallwatch import Culprit
 from stallwatch.cli import main
-from stallwatch.model.incident import Span
+from stallwatch.model.fields import Span
 from support.alert_server import stall
 
 STACK = ["threading.py:1 in run", "pool.py:2 in work", "app.py:41 in critic"]

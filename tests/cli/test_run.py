@@ -177,7 +177,7 @@ def test_install_attaches_before_or_after_the_import_and_only_once(tmp_path):
         from langgraph.graph import START, StateGraph
         assert stallwatch.install() is watchdog
         def node(state):
-            print([[step.name for step in run.steps] for run in watchdog.runs])
+            print([[step.name for step in run.steps] for run in watchdog.engine.runs])
         StateGraph(dict).add_node(node).add_edge(START, "node").compile(name="g").invoke({})
     """
     assert run_program(tmp_path, source).stdout == "False\nstarted\n[['g', 'node']]\n"

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import stallwatch
-from stallwatch.tracking.waits import Wait
+from stallwatch.tracking.steps import Wait
 
 
 def wait(step, *names, any=False, timed=False):

@@ -32,7 +32,7 @@ def test_a_plugin_that_blocks_delays_no_other_and_flush_gives_up_on_it(watch):
         "Slow", (), {"stallwatch_incident": hookimpl(lambda self, incident: release.wait())}
     )
     dog = watch(plugins=[plugin()])
-    dog.publish(incident())
+    dog.engine.publish(incident())
     assert until(lambda: dog.events)
     assert not dog.flush(0.1)
     release.set()
@@ -43,10 +43,10 @@ def test_a_full_queue_drops_and_counts(watch, monkeypatch, caplog):
     monkeypatch.setattr("stallwatch.engine.delivery.MAX_QUEUED", 5)
     entered, release = threading.Event(), threading.Event()
     dog = watch(on_incident=lambda _: (entered.set(), release.wait()))
-    dog.publish(incident())
+    dog.engine.publish(incident())
     entered.wait()
     for _ in range(12):
-        dog.publish(incident())
+        dog.engine.publish(incident())
     release.set()
     assert until(lambda: "on_incident missed 7 incidents" in caplog.text)
 
@@ -74,7 +74,7 @@ def test_on_incident_may_be_async(watch):
         heard.append(incident.kind)
 
     dog = watch(on_incident=listen)
-    dog.publish(incident())
+    dog.engine.publish(incident())
     dog.flush()
     assert heard == ["stall"]
 
@@ -83,7 +83,7 @@ def test_a_cut_last_line_does_not_spoil_the_next(watch, tmp_path):
     log = tmp_path / "log.jsonl"
     log.write_text('{"version": 1, "id"')
     dog = watch(incident_log=log)
-    dog.publish(incident())
+    dog.engine.publish(incident())
     dog.flush()
     assert json.loads(log.read_text().splitlines()[1])["kind"] == "stall"
 

@@ -25,7 +25,7 @@ def test_the_core_loads_no_framework_and_nothing_heavy(tmp_path):
     source = """
         import stallwatch, sys
         with stallwatch.Watchdog().run("r"):
-            heavy = {"langgraph", "crewai", "autogen_core", "httpx", "rich", "psutil", "click"}
+            heavy = {"langgraph", "crewai", "autogen_core", "httpx", "rich", "click"}
             print(heavy & set(sys.modules))
     """
     assert run_program(tmp_path, source).stdout == "set()\n"

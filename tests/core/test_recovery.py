@@ -16,7 +16,7 @@ import pytest
 
 import stallwatch
 from stallwatch import Recover, StallError, watched
-from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.detectors.scene import Finding
 from support import run_program, until
 
 LIMIT = 0.3
@@ -307,7 +307,7 @@ def test_cancel_stops_one_run_with_all_inside_it_and_no_other(watch):
 
     with ThreadPoolExecutor() as pool:
         doomed, spared = pool.submit(job, "doomed"), pool.submit(job, "spared")
-        until(lambda: sum(len(run.steps) for run in list(dog.runs)) == 8)
+        until(lambda: sum(len(run.steps) for run in list(dog.engine.runs)) == 8)
         assert dog.cancel("doomed")
         assert not dog.cancel("unknown")
         assert doomed.exception(30).incident.kind == "cancelled"
@@ -338,7 +338,7 @@ def test_ctrl_c_and_the_programs_signal_handlers_still_work(watch):
     with pytest.raises(KeyboardInterrupt):
         watched(time.sleep, watchdog=dog)(60)
     signal.signal(signal.SIGUSR1, previous)
-    assert (handled, dog.runs) == ([1], {})
+    assert (handled, dog.engine.runs) == ([1], {})
 
 
 @pytest.mark.parametrize("waiting", ["blocked", "busy"])
@@ -369,7 +369,7 @@ def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(w
             for step in iter(lambda: steps.get(timeout=30), None):
                 time.sleep(dice.uniform(0, 0.002))
                 if step in run.steps:
-                    scene = Scene(dog, [])
+                    scene = dog.engine.scene()
                     finding = Finding(
                         kind="race",
                         run=run,
@@ -379,7 +379,8 @@ def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(w
                         remedy="each",
                         over=lambda step=step: step.closed,
                     )
-                    dog.cases.take(finding, scene)
+                    with dog.engine.isolation.alone():
+                        dog.engine.cases.take(finding, scene)
                     dog.look()
             job.result()
     finally:

@@ -189,7 +189,7 @@ def test_lost_time_neither_opens_an_incident_nor_resolves_one(simulate):
         with dog.run("fine") as fine:
             fine.outer.pauses -= 1
             dog.clock.now += 3600
-            dog.discount(3600, dog.clock.now)
+            dog.engine.discount(3600, dog.clock.now)
             dog.advance(9)
             assert [(each.run, each.status) for each in dog.opened + dog.resolved] == [
                 ("stuck", "open")

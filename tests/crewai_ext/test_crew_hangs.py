@@ -62,7 +62,7 @@ def test_each_kind_of_kickoff_is_aborted_and_then_runs_again(watch, kickoff):
     assert culprit.where.endswith(line_with("flaky", crews.__file__))
     assert kickoff(crew).raw == "42"
     assert len(watchdog.opened) == 1
-    assert not watchdog.runs
+    assert not watchdog.engine.runs
 
 
 @both_hangs
@@ -321,7 +321,7 @@ def test_cancel_ends_the_wait_for_max_rpm(watch):
     crew = crew_of(None, clerk(fetch, max_rpm=1), step_callback=callback)
 
     def cancel():
-        while not any(s.pauses for run in list(watchdog.runs) for s in list(run.steps)):
+        while not any(s.pauses for run in list(watchdog.engine.runs) for s in list(run.steps)):
             time.sleep(0.05)
         watchdog.cancel("r")
 

@@ -39,7 +39,7 @@ def watchdog(simulate):
     watchdog = simulate(stall_after=5, on_stall="abort")
     yield watchdog
     assert watchdog.opened == []
-    assert not watchdog.runs
+    assert not watchdog.engine.runs
 
 
 @pytest.mark.parametrize("kickoff", KICKOFFS.values(), ids=KICKOFFS)
@@ -49,7 +49,7 @@ def test_a_crew_gives_the_same_result_and_keeps_its_context(watchdog, kickoff):
     runs = []
 
     def fetch(key):
-        runs.append(len(watchdog.runs))
+        runs.append(len(watchdog.engine.runs))
         return tenant.get()
 
     results = [kickoff(crew_of(each, clerk(fetch))).raw for each in (None, watchdog)]
@@ -205,7 +205,7 @@ def test_a_slow_reader_of_a_stream(watchdog, model):
     stream = crew_of(watchdog, agent_of(llm), stream=True).kickoff()
     text = ""
     for chunk in stream:
-        while watchdog.runs:
+        while watchdog.engine.runs:
             time.sleep(0.01)
         watchdog.advance(60, tick=5)
         text += chunk.content
@@ -216,7 +216,7 @@ def test_like_runs_at_once_on_one_callback_are_kept_apart(watchdog):
     callback, ids = StallwatchStepCallback(watchdog), set()
 
     def fetch(key):
-        ids.update(run.id for run in list(watchdog.runs))
+        ids.update(run.id for run in list(watchdog.engine.runs))
         return key
 
     crews = [crew_of(None, clerk(fetch), step_callback=callback) for _ in range(6)]

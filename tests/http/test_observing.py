@@ -23,7 +23,7 @@ HANGS = {
 
 def phase_of(watchdog):
     """How far the one open request has got."""
-    steps = [step for run in list(watchdog.runs) for step in list(run.steps)]
+    steps = [step for run in list(watchdog.engine.runs) for step in list(run.steps)]
     open_ = [e for step in steps if step.io for e in list(step.io.exchanges) if e.busy]
     return open_[0] if open_ else None
 

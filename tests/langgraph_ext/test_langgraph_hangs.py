@@ -230,7 +230,9 @@ async def test_one_callback_keeps_concurrent_runs_apart_and_cancel_takes_the_giv
     calls = [
         asyncio.create_task(graph.ainvoke({}, {"metadata": {"stallwatch_run_id": n}})) for n in "ab"
     ]
-    await asyncio.to_thread(until, lambda: sum(len(run.steps) for run in list(dog.runs)) == 4)
+    await asyncio.to_thread(
+        until, lambda: sum(len(run.steps) for run in list(dog.engine.runs)) == 4
+    )
     dog.cancel("a")
     with pytest.raises(StallError):
         await calls[0]
@@ -243,7 +245,7 @@ def test_a_runnable_that_is_no_graph_is_watched_too(watch, mode):
     dog = watch(stall_after=0.3)
     chain = RunnableLambda(lambda _: dog.wait_for().kind) | RunnableLambda(str.upper)
     assert run(chain, 1, config(dog), mode) == "STALL"
-    assert not dog.runs
+    assert not dog.engine.runs
 
 
 @pytest.mark.parametrize("mode", ["invoke", "astream"])

@@ -39,7 +39,7 @@ class State(TypedDict, total=False):
 def dog(watch):
     watchdog = watch(stall_after=1.5, on_stall="abort")
     yield watchdog
-    assert (watchdog.opened, watchdog.runs) == ([], {})
+    assert (watchdog.opened, watchdog.engine.runs) == ([], {})
 
 
 def counting(schema=State, **options):

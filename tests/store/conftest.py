@@ -47,7 +47,7 @@ class World:
         events = []
         monitor = Monitor(self.url, on_incident=events.append, **options)
         monitor.having = lambda status: (
-            monitor.flush() and [e for e in events if e.status == status]
+            monitor.engine.flush(10) and [e for e in events if e.status == status]
         )
         self.monitors.append(monitor)
         return monitor

@@ -46,13 +46,13 @@ def start(watch, place, cli):
 
         threading.Thread(target=call, daemon=True).start()
         inside.wait()
-        until(lambda: cli("top").output.count("fetch") == len(watchdog.runs))
+        until(lambda: cli("top").output.count("fetch") == len(watchdog.engine.runs))
         return errors
 
     start.watchdog = watchdog
     yield start
     over.set()
-    until(lambda: not watchdog.runs)
+    until(lambda: not watchdog.engine.runs)
 
 
 def test_top_lists_the_quietest_run_first_with_its_steps_and_waits(cli, start):

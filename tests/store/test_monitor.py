@@ -3,8 +3,7 @@
 import pytest
 
 from stallwatch.store.base import StoreError
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
+from stallwatch.tracking.steps import Step, Wait
 
 
 def begin(worker, name, id="order-17"):
@@ -134,12 +133,12 @@ def test_the_monitors_default_does_not_overrule_a_longer_limit(world, settings):
 def test_the_monitors_ping_follows_progress_in_any_process_and_not_heartbeats(world):
     monitor, step = world.monitor(), begin(world.worker(), "fetch")
     world.advance(1)
-    before = monitor.last_progress
+    before = monitor.engine.last_progress
     world.advance(5, step.heartbeat)
-    assert (monitor.busy, monitor.last_progress) == (True, before)
+    assert (monitor.engine.busy, monitor.engine.last_progress) == (True, before)
     step.run.close()
     world.advance(1)
-    assert (monitor.busy, monitor.last_progress > before) == (False, True)
+    assert (monitor.engine.busy, monitor.engine.last_progress > before) == (False, True)
 
 
 def test_a_second_monitor_resolves_what_the_first_one_opened(world):

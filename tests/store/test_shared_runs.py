@@ -5,8 +5,7 @@ import pytest
 from stallwatch.store import ledger
 from stallwatch.store.base import LEASE, StoreError
 from stallwatch.store.picture import Picture
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
+from stallwatch.tracking.steps import Step, Wait
 
 
 def begin(worker, name, id="order-17", waits_on=None):

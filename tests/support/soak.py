@@ -262,4 +262,4 @@ def soak(healthy, hangs, *, seed, stall_after, threads, **options):
                 wrong.append(f"{len(stuck)} hangs, but {len(reported)} incidents were {status}")
         wrong += [f"false alarm: {each}" for each in watchdog.opened if each.run_id not in stuck]
         wrong += [f"escalated: {each}" for each in watchdog.having("escalated")]
-        return wrong + [f"left open: {run}" for run in watchdog.runs]
+        return wrong + [f"left open: {run}" for run in watchdog.engine.runs]

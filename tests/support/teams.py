@@ -155,5 +155,5 @@ async def nothing_left(watchdog):
     before = asyncio.all_tasks()
     yield
     async with asyncio.timeout(10):
-        while asyncio.all_tasks() - before or watchdog.runs:
+        while asyncio.all_tasks() - before or watchdog.engine.runs:
             await asyncio.sleep(0.01)

@@ -42,7 +42,7 @@ class Crossing(Letter):
 
 class _Part(Errand):
     def release(self) -> None:
-        key = (self.run.watchdog, self.run.id)
+        key = (self.run.host.owner, self.run.id)
         if self.count == 1 and _errands.get(key) is self:
             del _errands[key]
         super().release()
@@ -89,7 +89,7 @@ class Request(Crossing):
         if self.parent is None or self.wait is None:
             return None
         run, sent = self.parent.run, f"its message to {self.name}"
-        if not run.watchdog.settings.store:
+        if not run.host.settings.store:
             return f"has no reply to {sent}", "give all workers one store, to see what it does"
         if self.step_name in run.elsewhere:
             return f"waits for the worker that has {sent}", "look at that worker's alert"
@@ -104,7 +104,7 @@ class Request(Crossing):
 def _address(runtime: Any, message: object, to: Any, *, awaited: bool) -> Letter | None:
     with guarded("following a message"):
         parent, mark = current(), marks.mark_on(runtime)
-        watchdog = parent.run.watchdog if parent else marks.watchdog_of(mark)
+        watchdog = parent.run.host.owner if parent else marks.watchdog_of(mark)
         if watchdog is None:
             return None
         letter = Request(Post.of(runtime), mark, message, to.type)

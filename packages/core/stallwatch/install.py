@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from stallwatch.engine.default import default
 from stallwatch.engine.plugins import on_import
-from stallwatch.watchdog import Watchdog, default_watchdog, set_default_watchdog
+from stallwatch.watchdog import Watchdog, default_watchdog
 
 
 def install(watchdog: Watchdog | None = None) -> Watchdog:
@@ -13,6 +14,6 @@ def install(watchdog: Watchdog | None = None) -> Watchdog:
     """
     if watchdog is not None and not isinstance(watchdog, Watchdog):
         raise TypeError(f"expected a stallwatch.Watchdog, got {type(watchdog).__name__}")
-    set_default_watchdog(watchdog := watchdog or default_watchdog())
+    default.watchdog = watchdog = watchdog or default_watchdog()
     on_import("install")
     return watchdog

@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 
 from stallwatch.model.durations import Duration
-from stallwatch.tracking.steps import current
-from stallwatch.tracking.waits import Wait
+from stallwatch.tracking.steps import Wait, current
 
 
 def heartbeat() -> None:

@@ -40,7 +40,7 @@ def watched(
         else:
             given = args[0] if len(args) == 1 else args or None
         parent = current()
-        if parent is None or (watchdog is not None and parent.run.watchdog is not watchdog):
+        if parent is None or (watchdog is not None and parent.run.host is not watchdog.engine):
             run = (watchdog or default_watchdog()).run(title)
             run.input = given
             return run

@@ -78,7 +78,7 @@ def wrap_method(original: Callable[..., Any]) -> Callable[..., Any]:
             with guarded("opening a flow's method"):
                 if is_at_work(flow):
                     method = _watched(flow, str(name), method, parent)
-                elif parent.run.watchdog.settings.on_stall.recovers and _is_internal(flow):
+                elif parent.run.host.settings.on_stall.recovers and _is_internal(flow):
                     method = redoable(flow, name, method)
         return original(flow, name, method, *args, **kwargs)
 

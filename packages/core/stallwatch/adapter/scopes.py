@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, Self
 from uuid import UUID
 
+from stallwatch.engine.default import default
 from stallwatch.model.guard import guarded
 from stallwatch.tracking.steps import Step, current
-from stallwatch.watchdog import Watchdog, default_watchdog, existing_default
+from stallwatch.watchdog import Watchdog, default_watchdog
 
 RunId = str | int | UUID | Callable[[Any], object]
 
@@ -43,7 +44,7 @@ class Mark:
 
 def joins(parent: Step, watchdog: Watchdog | None) -> bool:
     """Whether a call that asks for this watchdog is part of the run that it is made in."""
-    return watchdog in (None, parent.run.watchdog, existing_default())
+    return watchdog is None or watchdog.engine is parent.run.host or watchdog is default.watchdog
 
 
 def scope(

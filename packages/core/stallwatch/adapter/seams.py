@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -15,18 +14,6 @@ from stallwatch.model.guard import guarded, warn_once
 Wrapper = Callable[[Any], Any]  # makes a replacement of the function that it is given
 
 _WRAPPED = "_stallwatch_wrapped"
-
-
-def require(module: str, extra: str) -> None:
-    """Import a framework, or fail in one line if it isn't installed.
-
-    Call it first: the import may attach the adapter, whose modules must not be half loaded then.
-    """
-    package = module.partition(".")[0]
-    if importlib.util.find_spec(package) is None:
-        advice = f'install stallwatch with the extra "{extra}": pip install "stallwatch[{extra}]"'
-        raise ModuleNotFoundError(f"{package} is not installed; {advice}", name=package)
-    importlib.import_module(module)
 
 
 class Seams:

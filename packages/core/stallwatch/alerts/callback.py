@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 
 from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.errors import SettingError
 from stallwatch.model.incident import Incident
 
 
@@ -14,6 +15,8 @@ class Callback:
     __name__ = "on_incident"
 
     def __init__(self, function: Callable[[Incident], object]) -> None:
+        if not callable(function):
+            raise SettingError(f"on_incident: expected a callable, got {type(function).__name__}")
         self._function = function
 
     @hookimpl

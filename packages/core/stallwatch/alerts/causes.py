@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable
 
-from stallwatch.model.incident import Culprit, Incident
+from stallwatch.model.fields import Culprit
+from stallwatch.model.incident import Incident
 from stallwatch.model.text import likeness
 
 _NUMBERED = re.compile(r"\b[0-9a-f]*\d[0-9a-f]*\b|\d+")

@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 from stallwatch.alerts.causes import cause_of
 from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.fields import TOP, URGENT
 from stallwatch.model.guard import log
-from stallwatch.model.incident import TOP, URGENT, Incident
+from stallwatch.model.incident import Incident
 from stallwatch.model.text import title
 
 IN_FULL = 3  # so many of one cause in a row; each of the rest is one line

@@ -16,7 +16,7 @@ from apprise.utils.parse import parse_qsd
 from stallwatch.alerts.push import Push, Undelivered, shortened
 from stallwatch.alerts.secrecy import masked, unlogged
 from stallwatch.model.errors import SettingError
-from stallwatch.model.incident import QUIET, TOP, URGENT
+from stallwatch.model.fields import QUIET, TOP, URGENT
 
 TEXT, MARKDOWN = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
 MAX_BODY = 4000

@@ -7,22 +7,19 @@ that a minute may have, one is kept for the exit.
 from __future__ import annotations
 
 import os
-import threading
-import time
 import weakref
 from collections import deque
 from math import inf
-from typing import TYPE_CHECKING
 
 from stallwatch.alerts.endpoint import Endpoint
 from stallwatch.alerts.push import Undelivered
-from stallwatch.alerts.worker import Occasion, Worker
+from stallwatch.cpython.processes import is_child
+from stallwatch.cpython.threads import Lock, monotonic
+from stallwatch.engine.engine import Engine
 from stallwatch.engine.hooks import hookimpl
-from stallwatch.engine.process import is_child, process
+from stallwatch.engine.scheduler import scheduler
+from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log
-
-if TYPE_CHECKING:
-    from stallwatch.watchdog import Watchdog
 
 PER_MINUTE = 4
 SPACING = 20.0
@@ -31,7 +28,7 @@ POLL = 0.25
 PATIENCE, PATIENCE_IN_CHILD = 2.0, 0.5  # how long a flush or the exit waits for a ping
 
 # A process is idle only if all of these are: they may well share a URL.
-_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 # By pid and URL, since a program may make a watchdog for each job.
 _paces: dict[tuple[int, str], _Pace] = {}
 
@@ -47,16 +44,16 @@ class Ping:
         self._endpoint.request("GET")
 
     @hookimpl
-    def stallwatch_start(self, watchdog: Watchdog) -> None:
-        _watchdogs.add(watchdog)
-        self._watchdog = weakref.ref(watchdog)
-        self._pace = _Pace(self.name, self._endpoint, watchdog)
-        if watchdog.threaded:  # the times of other clocks don't compare
+    def stallwatch_start(self, engine: Engine) -> None:
+        _engines.add(engine)
+        self._engine = weakref.ref(engine)
+        self._pace = _Pace(self.name, self._endpoint, engine)
+        if engine.threaded:  # the times of other clocks don't compare
             for key, pace in list(_paces.items()):
                 if pace.is_spent():
                     _paces.pop(key, None)
             self._pace = _paces.setdefault((os.getpid(), str(self._endpoint.url)), self._pace)
-        self._pace.join(watchdog)
+        self._pace.join(engine)
 
     @hookimpl
     def stallwatch_flush(self, timeout: float) -> None:
@@ -64,18 +61,18 @@ class Ping:
 
     @hookimpl
     def stallwatch_stop(self) -> None:
-        if (watchdog := self._watchdog()) is not None:
-            self._pace.leave(watchdog)
+        if (engine := self._engine()) is not None:
+            self._pace.leave(engine)
 
 
 class _Pace:
     """Pings one URL. Its thread outlives the last watchdog for as long as a ping is owed."""
 
-    def __init__(self, name: str, endpoint: Endpoint, first: Watchdog) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, first: Engine) -> None:
         self._name, self._endpoint = name, endpoint
         self._clock, self._lingers = first.clock, first.threaded
-        self._lock = threading.Lock()
-        self._watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+        self._lock = Lock()
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.worker: Worker | None = None
         self._joined = 0
         self._sent = deque([-inf] * PER_MINUTE, maxlen=PER_MINUTE)
@@ -83,19 +80,19 @@ class _Pace:
         self._attempts_left = 0
         self._failing = self._overdue = self._last_word = False
 
-    def join(self, watchdog: Watchdog) -> None:
+    def join(self, engine: Engine) -> None:
         with self._lock:
-            self._watchdogs.add(watchdog)
+            self._engines.add(engine)
             self._joined += 1
-            self.worker = self.worker or Worker("ping", self, self._work)
+            self.worker = self.worker or Worker("ping", self, self._work).start()
 
-    def leave(self, watchdog: Watchdog) -> None:
+    def leave(self, engine: Engine) -> None:
         """The only watchdog's close is as good as the exit. One of a series leaves room for it."""
         with self._lock:
-            self._parting_progress = max(self._parting_progress, watchdog.last_progress)
-            self._watchdogs.discard(watchdog)
+            self._parting_progress = max(self._parting_progress, engine.last_progress)
+            self._engines.discard(engine)
             self._last_word = self._joined == 1
-        self.flush(watchdog.time_to_close / 2)  # the store's goodbye comes after this
+        self.flush(engine.time_to_close / 2)  # the store's goodbye comes after this
 
     def exit(self, timeout: float) -> None:
         self._last_word = True
@@ -110,15 +107,15 @@ class _Pace:
                 self._overdue = True
 
     def is_spent(self) -> bool:
-        return bool(self._joined) and not self.worker and time.monotonic() > self._sent[-1] + 60
+        return bool(self._joined) and not self.worker and monotonic() > self._sent[-1] + 60
 
     def _work(self, occasion: Occasion) -> float:
         if occasion == "stop":
             return inf
         with self._lock:
-            watchdogs = list(self._watchdogs)
+            engines = list(self._engines)
             last_word, self._last_word = self._last_word, False
-        green, now = self._look(watchdogs), self._clock()
+        green, now = self._look(engines), self._clock()
         has_room = now > self._sent[0 if last_word else 1] + 60
         owed = self._attempts_left > 0
         if occasion == "due" and not last_word:
@@ -130,20 +127,20 @@ class _Pace:
             self._overdue = False
             owed = self._attempts_left > 0 and self._lingers
             unseen = self._last_word or self._parting_progress > self._progress
-            if self.worker and not (self._watchdogs or owed or unseen):
+            if self.worker and not (self._engines or owed or unseen):
                 self.worker.call("stop", 0)
                 self.worker = None
         return POLL
 
-    def _look(self, watchdogs: list[Watchdog]) -> bool:
+    def _look(self, engines: list[Engine]) -> bool:
         """Note any progress. True if the process is well without it."""
-        progress = max([self._parting_progress, *(each.last_progress for each in watchdogs)])
+        progress = max([self._parting_progress, *(each.last_progress for each in engines)])
         if progress > self._progress:
             self._progress, self._attempts_left = progress, ATTEMPTS
-        idle_is_well = any(each.pings_when_idle for each in watchdogs)
-        if idle_is_well and not any(each.busy for each in list(_watchdogs)):
+        idle_is_well = any(each.pings_when_idle for each in engines)
+        if idle_is_well and not any(each.busy for each in list(_engines)):
             return True
-        return any(run.humans for each in watchdogs for run in list(each.runs))
+        return any(run.humans for each in engines for run in list(each.runs))
 
     def _send(self) -> None:
         try:
@@ -158,10 +155,10 @@ class _Pace:
 
 
 def _at_exit(timeout: float) -> None:
-    deadline = time.monotonic() + timeout
+    deadline = monotonic() + timeout
     for (pid, _), pace in list(_paces.items()):
         if pid == os.getpid():
-            pace.exit(max(deadline - time.monotonic(), 0.0))
+            pace.exit(max(deadline - monotonic(), 0.0))
 
 
-process.farewells.append(_at_exit)
+scheduler.farewells.append(_at_exit)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 
 # Tried in turn until the text fits: the lowest rank of line to keep, and the width of a line.
 _CUTS = ((2, 4000), (2, 200), (1, 200), (0, 200), (0, 100), (0, 60), (0, 40), (0, 24))

@@ -10,8 +10,8 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 
 from stallwatch.alerts.push import Channel, Push, Undelivered
 from stallwatch.alerts.storms import Storms
-from stallwatch.alerts.worker import Occasion, Worker
 from stallwatch.engine.hooks import hookimpl
+from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log
 from stallwatch.model.incident import Incident
 
@@ -30,7 +30,7 @@ class Pusher:
     @hookimpl
     def stallwatch_start(self) -> None:
         self._outbox = _Outbox(self.channel)
-        self._worker = Worker("push", self, self._outbox.send_due)
+        self._worker = Worker("push", self, self._outbox.send_due).start()
 
     @hookimpl
     def stallwatch_incident(self, incident: Incident) -> None:

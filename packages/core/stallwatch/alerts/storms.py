@@ -15,7 +15,8 @@ from stallwatch.alerts.causes import cause_of
 from stallwatch.alerts.push import Push
 from stallwatch.model import text
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import QUIET, Incident
+from stallwatch.model.fields import QUIET
+from stallwatch.model.incident import Incident
 
 HOLD = 0.05  # the first push waits this long for company
 CALM = 5.0  # an update waits for the count to stand still this long

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from stallwatch.cli.stores import answers, store_option, timeout_option
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 
 
 @click.command("cancel")

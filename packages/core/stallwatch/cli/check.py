@@ -21,14 +21,16 @@ from stallwatch.alerts.ping import Ping
 from stallwatch.alerts.push import Push, Undelivered
 from stallwatch.alerts.secrecy import masked
 from stallwatch.cli.options import settings_options
-from stallwatch.engine.plugins import ADAPTERS, built_in
+from stallwatch.engine.plugins import ADAPTERS
 from stallwatch.model import text
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import Incident, plain
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
 from stallwatch.model.policy import Policies, Recover
 from stallwatch.model.settings import PARSERS, Settings, variable
 from stallwatch.store.base import StoreError
 from stallwatch.store.urls import open_store
+from stallwatch.watchdog import built_in
 
 
 @click.command("check", short_help="Show the settings, the frameworks and the alert channels.")

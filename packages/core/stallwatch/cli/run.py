@@ -15,12 +15,13 @@ import click
 from stallwatch.cli import URL_LIKE, HandOver, stray_url
 from stallwatch.cli.launch import launch
 from stallwatch.cli.options import settings_options
+from stallwatch.engine.default import default
 from stallwatch.engine.plugins import on_import
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import guarded, warn_once
 from stallwatch.model.settings import PARSERS, Settings, fallbacks, variable
 from stallwatch.store.urls import anchored, open_store
-from stallwatch.watchdog import Watchdog, make_default_with
+from stallwatch.watchdog import Watchdog
 
 
 @click.command(
@@ -87,7 +88,7 @@ def _watch(local_store: bool) -> None:
                 return updated
         return at_start
 
-    make_default_with(cache(at_first_use))
+    default.make = cache(at_first_use)
     on_import("install")
     wrapt.register_post_import_hook(partial(_follow_spawns, local_store), "multiprocessing.spawn")
 

@@ -11,7 +11,7 @@ import click
 
 from stallwatch.model.durations import seconds, spoken
 from stallwatch.model.errors import SettingError
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 from stallwatch.model.settings import variable
 from stallwatch.monitor import requests
 from stallwatch.store.base import KEEP_MAIL, Store, StoreError

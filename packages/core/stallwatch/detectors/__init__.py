@@ -1,1 +1,1 @@
-"""Detectors: plugins that take the live steps and the time, and return findings."""
+"""Detectors: each takes a `Scene`, and yields findings and the next time to look."""

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.engine.hooks import hookimpl
-from stallwatch.model.incident import Culprit, plain
+from stallwatch.model.fields import Culprit
+from stallwatch.model.names import plain
 
 MAX_JOINS = 10_000
 
@@ -18,11 +18,9 @@ class DeadEnds:
     def __init__(self) -> None:
         self._reported: set[object] = set()
 
-    @hookimpl
-    def stallwatch_detect(self, scene: Scene) -> Iterator[Finding]:
+    def detect(self, scene: Scene) -> Iterator[Finding]:
         for run in (*scene.runs, *scene.closed):
-            found, run.dead_ends = run.dead_ends, ()
-            for join, arrived, missing in found:
+            for join, arrived, missing in run.dead_ends:
                 key = (run.name, join, frozenset((*arrived, *missing)))
                 if key in self._reported or len(self._reported) >= MAX_JOINS:
                     continue

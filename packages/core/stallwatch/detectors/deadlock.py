@@ -6,32 +6,28 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.engine.hooks import hookimpl
-from stallwatch.model.incident import plain
+from stallwatch.detectors.scene import Finding, LookAgain, Scene, Verdict
+from stallwatch.model.names import plain
 from stallwatch.tracking import graph
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
+from stallwatch.tracking.steps import CONFIRM_AFTER, Run, Step, Wait
 from stallwatch.tracking.tree import Named, Node, label
-from stallwatch.tracking.waits import CONFIRM_AFTER, Wait
 
 MAX_VICTIMS = 8
 MAX_SHOWN = 12
 
 
-@hookimpl
-def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
+def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
         if run.waits:
             yield from _knots(scene, run)
 
 
-def _knots(scene: Scene, run: Run) -> Iterator[Finding]:
+def _knots(scene: Scene, run: Run) -> Iterator[Verdict]:
     tree = scene.tree(run)
     waits: list[Node] = [wait for waits in tree.waits.values() for wait in waits]
     young = {w for w in waits if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
-    for wait in young:
-        run.look_by(wait.since + CONFIRM_AFTER)
+    if young:
+        yield LookAgain(run, min(wait.since for wait in young) + CONFIRM_AFTER)
     needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
     for knot in graph.roots(graph.stuck(needs)):
         standing = sorted((n for n in knot if isinstance(n, Wait)), key=lambda wait: wait.since)

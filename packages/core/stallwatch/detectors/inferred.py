@@ -9,18 +9,17 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from math import inf
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from stallwatch.detectors.deadlock import knot_finding
-from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.detectors.stall import excuse_if_at_terminal
-from stallwatch.engine.hooks import hookimpl
-from stallwatch.model.incident import Culprit, plain
+from stallwatch.detectors.scene import Excuse, Finding, LookAgain, Scene, Verdict
+from stallwatch.detectors.stall import RECHECK, is_at_terminal
+from stallwatch.model.fields import Culprit
+from stallwatch.model.names import plain
 from stallwatch.stacks.tasks import waits_on_nobody
 from stallwatch.tracking import graph
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
+from stallwatch.tracking.steps import Run, Step, Wait
 from stallwatch.tracking.tree import Named, path_of, run_of
-from stallwatch.tracking.waits import Wait
 
 QUIET = 0.5
 CONFIRM = 0.3
@@ -36,18 +35,42 @@ class Suspicion(NamedTuple):
 class InferredDeadlocks:
     def __init__(self) -> None:
         self._suspects: dict[object, Suspicion] = {}
+        # When each quiet step is read next. A new sign of life makes a new key.
+        self._readings: WeakKeyDictionary[Run, dict[tuple[int, float], float]] = WeakKeyDictionary()
 
-    @hookimpl
-    def stallwatch_detect(self, scene: Scene) -> Iterator[Finding]:
+    def detect(self, scene: Scene) -> Iterator[Verdict]:
         for key, suspicion in list(self._suspects.items()):
             if scene.now > suspicion.since + 10 * CONFIRM:
                 del self._suspects[key]
-        quiet = [step for run in scene.runs for step in _due_for_reading(scene, run)]
+        quiet: list[Step] = []
+        for run in scene.runs:
+            yield from self._choose(scene, run, quiet)
         if quiet:
             yield from self._knots(scene, quiet)
         for run in scene.runs:
             if run.idle:
                 yield from self._stranded(scene, run)
+
+    def _choose(self, scene: Scene, run: Run, quiet: list[Step]) -> Iterator[Verdict]:
+        """Add to `quiet` the steps of a run that are due for a reading."""
+        tree, before, readings = scene.tree(run), self._readings.pop(run, {}), {}
+        for step in tree.leaves:
+            # A cycle with an undeclared wait in it is found from the step that has that wait.
+            if step.case or step.order or step.parked or step.pauses or step in tree.waits:
+                continue
+            key = id(step), step.alive
+            if (due := before.get(key, step.alive + QUIET)) <= scene.now:
+                due = scene.now + max(_pause(scene, step), PAUSE_PER_RUN * len(tree.leaves))
+                if _may_be_deadlocked(step):
+                    if is_at_terminal(scene, step):
+                        due = scene.now + QUIET
+                        yield Excuse(step, RECHECK)
+                    else:
+                        quiet.append(step)
+            readings[key] = due
+        if readings:
+            self._readings[run] = readings
+            yield LookAgain(run, min(readings.values()))
 
     def _confirmed(self, key: object, spots: object, now: float) -> bool:
         suspicion = self._suspects.get(key)
@@ -58,9 +81,10 @@ class InferredDeadlocks:
             return True
         return False
 
-    def _knots(self, scene: Scene, quiet: list[Step]) -> Iterator[Finding]:
+    def _knots(self, scene: Scene, quiet: list[Step]) -> Iterator[Verdict]:
         stacks = scene.stacks
-        needs = graph.explore(quiet, lambda node: _needs(scene, node))
+        declared = any(run.waits for run in list(scene.open_runs))
+        needs = graph.explore(quiet, lambda node: _needs(scene, node, declared))
         edges = graph.stuck(needs)
         if edges and (timed := [node for node in edges if stacks.is_timed(node)]):
             needs |= {node: [] for node in timed}
@@ -85,8 +109,8 @@ class InferredDeadlocks:
             spots = {actor: stacks.look(actor).spot for actor in actors}
             if not self._confirmed(frozenset(knot), spots, scene.now):
                 for step in waiting:
-                    step.probed = -inf
-                    step.run.look_by(scene.now + CONFIRM)
+                    self._readings.get(step.run, {}).pop((id(step), step.alive), None)
+                    yield LookAgain(step.run, scene.now + CONFIRM, firm=True)
                 continue
             knot.sort(key=lambda node: getattr(step_of(node), "started", inf))
 
@@ -95,17 +119,17 @@ class InferredDeadlocks:
 
             yield knot_finding(scene, needs, knot, step_of, over, waiting)
 
-    def _stranded(self, scene: Scene, run: Run) -> Iterator[Finding]:
+    def _stranded(self, scene: Scene, run: Run) -> Iterator[Verdict]:
         """A framework owes a result, and its adapter can tell that nothing will ever bring it."""
         children = scene.tree(run).children
         for step, is_idle in list(run.idle.items()):
             if step.case or step.order or step.closed or step.parked or step in children:
                 continue
-            run.look_by(scene.now + max(CONFIRM, _pause(scene, step)))
+            yield LookAgain(run, scene.now + max(CONFIRM, _pause(scene, step)))
             if not is_idle():
                 self._suspects.pop(step, None)
             elif not self._confirmed(step, run.completed, scene.now):
-                run.look_by(scene.now + CONFIRM)
+                yield LookAgain(run, scene.now + CONFIRM, firm=True)
             else:
                 yield _stranded_finding(scene, step)
 
@@ -131,29 +155,7 @@ def _stranded_finding(scene: Scene, step: Step) -> Finding:
 def _pause(scene: Scene, step: Step) -> float:
     """Readings get rarer the longer a step is quiet, and the more runs there are."""
     backoff = min(max(QUIET, (scene.now - step.alive) / 2), LONGEST_PAUSE)
-    return max(backoff, PAUSE_PER_RUN * len(scene.watchdog.runs))
-
-
-def _due_for_reading(scene: Scene, run: Run) -> Iterator[Step]:
-    tree = scene.tree(run)
-    for step in tree.leaves:
-        # A cycle with an undeclared wait in it is found from the step that has that wait.
-        if step.case or step.order or step.parked or step.pauses or step in tree.waits:
-            continue
-        # `probed` is the time of the next reading; one from before the last sign of life is void.
-        first = step.alive + QUIET
-        due = first if step.probed_for != step.alive or step.probed == -inf else step.probed
-        if scene.now < due:
-            run.look_by(due)
-            continue
-        step.probed_for = step.alive
-        step.probed = scene.now + max(_pause(scene, step), PAUSE_PER_RUN * len(tree.leaves))
-        if _may_be_deadlocked(step):
-            if excuse_if_at_terminal(scene, step):
-                step.probed = scene.now + QUIET
-            else:
-                yield step
-        run.look_by(step.probed)
+    return max(backoff, PAUSE_PER_RUN * len(scene.open_runs))
 
 
 def _may_be_deadlocked(step: Step) -> bool:
@@ -161,7 +163,7 @@ def _may_be_deadlocked(step: Step) -> bool:
     return not (io and io.in_flight) and not (task and waits_on_nobody(task))
 
 
-def _needs(scene: Scene, node: Any) -> list[Collection[Any]]:
+def _needs(scene: Scene, node: Any, any_declared: bool) -> list[Collection[Any]]:
     """The declared wait graph, with threads, tasks and futures added to it."""
     stacks = scene.stacks
     if isinstance(node, Step | Wait | Named):
@@ -173,6 +175,6 @@ def _needs(scene: Scene, node: Any) -> list[Collection[Any]]:
     if block.timed:
         return []
     clauses = [block.on] if block.any and block.on else [(actor,) for actor in block.on]
-    if not block.on and scene.any_declared and (step := stacks.step_of(node)):
+    if not block.on and any_declared and (step := stacks.step_of(node)):
         clauses += [(wait,) for wait in scene.tree(step.run).waits.get(step, ())]
     return clauses

@@ -1,12 +1,12 @@
-"""Livelocks: the loops that `live.laps` has noticed, unless they are polling."""
+"""Livelocks: the loops that `tracking.laps` has noticed, unless they are polling."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.engine.hooks import hookimpl
-from stallwatch.model.incident import Culprit, plain
+from stallwatch.model.fields import Culprit
+from stallwatch.model.names import plain
 from stallwatch.tracking.laps import LAPS, Loop
 from stallwatch.tracking.tree import path_of
 
@@ -17,8 +17,7 @@ _ADVICE = {
 }
 
 
-@hookimpl
-def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
+def detect(scene: Scene) -> Iterator[Finding]:
     for run in (*scene.runs, *scene.closed):
         for loop in run.loops:
             if not loop.is_owed:

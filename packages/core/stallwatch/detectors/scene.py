@@ -1,78 +1,70 @@
-"""What a detector is given, and what it gives back."""
+"""What a detector is given, and what it gives back. It writes nothing itself."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
+from math import inf
+from typing import NamedTuple, Self
 
-from stallwatch.model.lazy import lazy
-from stallwatch.tracking.tree import Tree
+from stallwatch.model.settings import Settings
+from stallwatch.stacks.look import Look
+from stallwatch.tracking.finding import Finding
+from stallwatch.tracking.steps import Run, Step
 
-if TYPE_CHECKING:
-    from stallwatch.model.incident import Culprit
-    from stallwatch.stacks.snapshot import Snapshot
-    from stallwatch.tracking.runs import Run
-    from stallwatch.tracking.steps import Step
-    from stallwatch.watchdog import Watchdog
+__all__ = ["Detector", "Excuse", "Finding", "LookAgain", "Scene", "Verdict"]
 
 
-class Scene:
-    """One look. A run is due soon after any of its steps opens or closes; a detector that wants
-    to see it again at some later time says so with `run.look_by`."""
+class Scene(Look):
+    """A look, and the runs that a detector is asked about. A run is due soon after any of its
+    steps opens or closes."""
 
     def __init__(
         self,
-        watchdog: Watchdog,
-        runs: Sequence[Run],
+        now: float,
+        settings: Settings,
+        open_runs: Collection[Run],
+        *,
+        runs: Sequence[Run] = (),
         closed: Sequence[Run] = (),
-        now: float | None = None,
+        leaving_since: tuple[float, float] | None = None,
     ) -> None:
-        self.watchdog, self.settings = watchdog, watchdog.settings
+        super().__init__(now, settings, open_runs)
         self.runs = runs  # open, and due a look
         self.closed = closed  # just closed, with a loop or a dead end to their name
-        self.now = watchdog.clock() if now is None else now
-        self._trees: dict[Run, Tree] = {}
+        self.allowance = inf  # seconds of CPU time left for work that can wait; may be below 0
+        # Once the program is trying to exit: when its main thread ended, and its last run.
+        self.leaving_since = leaving_since
 
-    def tree(self, run: Run) -> Tree:
-        if run not in self._trees:
-            self._trees[run] = Tree(run)
-        return self._trees[run]
-
-    @lazy
-    def any_declared(self) -> bool:
-        return any(run.waits for run in list(self.watchdog.runs))
-
-    @lazy
-    def stacks(self) -> Snapshot:
-        from stallwatch.stacks.snapshot import Snapshot
-
-        watchdog = self.watchdog
-        return Snapshot(lambda: list(watchdog.runs))
+    def of(self, runs: Sequence[Run], closed: Sequence[Run], allowance: float) -> Self:
+        """The same look, about other runs."""
+        scene = copy(self)
+        scene.runs, scene.closed, scene.allowance = runs, closed, allowance
+        return scene
 
 
-def _at_once() -> bool:
-    return True
+class LookAgain(NamedTuple):
+    """Show me this run again by then. Unless it is `firm`, that may be later under load."""
+
+    run: Run
+    when: float
+    firm: bool = False
 
 
-@dataclass(kw_only=True)
-class Finding:
-    """Something wrong. A detector reports it once: it leaves out steps that have a `case`."""
+class Excuse(NamedTuple):
+    """This step is quiet for a good reason, so its clock starts again.
 
-    kind: str
-    run: Run | None  # None for trouble with the process as a whole
-    summary: str
-    steps: Sequence[Step] = ()  # the root causes, whose stacks are read for the incident
-    culprits: Sequence[Culprit] = ()  # given outright, where no open step shows the cause
-    cycle: Sequence[str] = ()
-    chain: Sequence[str] = ()
-    waits: Sequence[tuple[str, str]] = ()
-    quiet_for: float = 0.0
-    advice: str = ""
-    over: Callable[[], bool] = field(default=_at_once)  # asked at every tick until it is
+    With `for_run`, it holds off the run's limit too, counted from so many seconds on.
+    """
 
-    # How a recovery policy may act: on "each" step, on "one" of `victims`, by ending the "run"
-    # once `ripe` says so, or "never".
-    remedy: str = "never"
-    victims: Sequence[Step] = ()  # stopping any one frees the rest; the best comes first
-    ripe: Callable[[], bool] = field(default=_at_once)
+    step: Step
+    for_run: float | None = None
+
+    def apply(self, now: float) -> None:
+        self.step.alive = now
+        if self.for_run is not None:
+            self.step.excuse(self.for_run)
+
+
+Verdict = Finding | LookAgain | Excuse
+Detector = Callable[[Scene], Iterable[Verdict] | None]

@@ -10,22 +10,21 @@ from math import inf
 
 from stallwatch.cpython.frames import is_a
 from stallwatch.detectors.livelock import culprits_of
-from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.engine.hooks import hookimpl
+from stallwatch.detectors.scene import Excuse, Finding, LookAgain, Scene, Verdict
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import plain
-from stallwatch.model.settings import Settings
+from stallwatch.model.guard import guarded
+from stallwatch.model.names import plain
+from stallwatch.stacks.trail import awaited_steps, trail_of
 from stallwatch.tracking import graph
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
+from stallwatch.tracking.limits import allowances
+from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import Node, label, run_of
 
 TOGETHER = 0.3  # branches that fall due this close together make one incident
 RECHECK = 0.5
 
 
-@hookimpl
-def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
+def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
         silent, stalled = _deadlines(scene, run)
         due = {step: min(when, stalled) for step, when in silent.items()}
@@ -33,12 +32,11 @@ def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
         near = (when for when in (*due.values(), stalled) if when <= first + TOGETHER)
         report_at = max(near) if due else inf
         if scene.now < report_at:
-            run.look_by(report_at)
+            yield LookAgain(run, report_at, firm=True)
             continue
-        run.look_by(scene.now + RECHECK)
+        yield LookAgain(run, scene.now + RECHECK, firm=True)
         overdue = [step for step, when in due.items() if when <= scene.now]
-        if finding := _finding(scene, run, overdue, whole_run=stalled <= scene.now):
-            yield finding
+        yield from _judge(scene, run, overdue, whole_run=stalled <= scene.now)
 
 
 def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
@@ -66,26 +64,12 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
     return silent, stalled
 
 
-def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
-    """Until when a step is meant to be quiet, and the budget that it runs under."""
-    excused, budget = inf if step.parked else -inf, None
-    for each in step.lineage():
-        excused = max(excused, inf if each.pauses else each.excused)
-    for each in step.ancestry() if settings.budgets else ():
-        if budget := settings.budgets.get(each.name) or settings.budgets.get(each.own_agent or ""):
-            break
-    io = step.io  # the step may let go of it at any moment
-    if budget is None and (step.kind == "model" if io is None else io.connected):
-        budget = settings.model_patience
-    return excused, budget
-
-
-def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Finding | None:
+def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iterator[Verdict]:
     now, name = scene.now, plain(run.name)
     polling = [loop for loop in run.loops if loop.polling and not loop.over]
     if whole_run and polling:
         moved = run.moved
-        return Finding(
+        yield Finding(
             kind="stall",
             run=run,
             summary=f'Stalled: "{name}" has done nothing but poll for {spoken(now - moved)}',
@@ -95,16 +79,17 @@ def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Fi
             over=lambda: run.moved > now,
             remedy="run",
         )
-    overdue = [step for step in overdue if not excuse_if_at_terminal(scene, step)]
+        return
+    asking = {step for step in overdue if is_at_terminal(scene, step)}
+    yield from (Excuse(step, RECHECK) for step in asking)
+    overdue = [step for step in overdue if step not in asking]
     edges = _wait_edges(scene, overdue)
     causes = {node for group in graph.roots(edges) for node in group}
     culprits = [step for step in overdue if step in causes and not _has_thawed(scene, step)]
     if not culprits:
-        for step in overdue:  # they wait for steps that are doing fine, or are reported already
-            step.alive = now
-            if whole_run:
-                step.excuse()
-        return None
+        # They wait for steps that are doing fine, or are reported already.
+        yield from (Excuse(step, 0.0 if whole_run else None) for step in overdue)
+        return
     chain = _chain(edges, [step for step in overdue if step not in causes], set(culprits))
     quiet_for = now - (run.moved if whole_run else max(step.alive for step in culprits))
     if whole_run:
@@ -118,7 +103,7 @@ def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Fi
         moving = step.alive > now and (run.moved > now or not whole_run)
         return step.closed or moving or step.pauses > 0
 
-    return Finding(
+    yield Finding(
         kind="stall",
         run=run,
         summary=f"{summary} ({' → '.join(chain)})" if chain else summary,
@@ -133,29 +118,23 @@ def _finding(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Fi
 
 def _has_thawed(scene: Scene, step: Step) -> bool:
     """Its event loop was blocked when the stacks were taken, and has moved on since."""
-    if (task := step.task) is None:
-        return False
-    blocker = scene.stacks.blocker_of(task.get_loop())
-    return is_a(blocker, Task) and current_task(task.get_loop()) is not blocker
+    if (task := step.task) is not None:
+        with guarded("reading a stack"):
+            blocker = scene.stacks.blocker_of(task.get_loop())
+            return is_a(blocker, Task) and current_task(task.get_loop()) is not blocker
+    return False
 
 
-def excuse_if_at_terminal(scene: Scene, step: Step) -> bool:
+def is_at_terminal(scene: Scene, step: Step) -> bool:
     """A bare `input()` on a terminal is a person thinking. On a pipe, nobody may be there."""
-    if sys.stdin is None or sys.stdin.closed or not sys.stdin.isatty():
-        return False
-    from stallwatch.diagnosis.trail import trail_of
-
-    asking = any(each.block.kind == "stdin" for each in trail_of(step, scene.stacks))
-    if asking:
-        step.alive = scene.now
-        step.excuse(RECHECK)
-    return asking
+    with guarded("reading a stack"):
+        if sys.stdin is not None and not sys.stdin.closed and sys.stdin.isatty():
+            return any(each.block.kind == "stdin" for each in trail_of(step, scene.stacks))
+    return False
 
 
 def _wait_edges(scene: Scene, overdue: list[Step]) -> dict[Node, list[Node]]:
     """Declared waits, and what the stacks show, from the overdue steps onwards."""
-    from stallwatch.diagnosis.trail import awaited_steps
-
     starts: set[Node] = set(overdue)
 
     def needs(node: Node) -> list[Sequence[Node]]:
@@ -165,8 +144,9 @@ def _wait_edges(scene: Scene, overdue: list[Step]) -> dict[Node, list[Node]]:
             children = (each for each in tree.children.get(node, ()) if not each.detached)
             found: list[Node] = [*declared, *children]
             if not found and node in starts:
-                awaited = awaited_steps(node, scene.stacks)
-                found += (each for each in awaited if not _is_stuck_elsewhere(scene, each))
+                with guarded("reading a stack"):
+                    awaited = awaited_steps(node, scene.stacks)
+                    found += (each for each in awaited if not _is_stuck_elsewhere(scene, each))
             return [found]
         return [[each for clause in tree.needs(node) for each in clause]]
 

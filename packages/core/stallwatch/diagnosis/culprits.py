@@ -8,11 +8,12 @@ from dataclasses import replace
 from types import FrameType
 
 from stallwatch.cpython.frames import is_a, is_ours, is_users, line_of
-from stallwatch.detectors.scene import Scene
-from stallwatch.diagnosis.trail import callers_of, trail_of
+from stallwatch.model.fields import Culprit
 from stallwatch.model.guard import guarded
-from stallwatch.model.incident import Culprit, plain
+from stallwatch.model.names import plain
 from stallwatch.stacks.blocks import Actor, Block, Sighting
+from stallwatch.stacks.look import Look
+from stallwatch.stacks.trail import callers_of, trail_of
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label, path_of
 
@@ -37,13 +38,13 @@ _ADVICE = {
 _OTHERWISE = 'if this step is just slow, give it a budget; to free it, Watchdog(on_stall="retry")'
 
 
-def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
+def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
     """A culprit, and the advice that goes with it."""
-    culprit, advice = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3)), ""
+    culprit, advice = Culprit(path_of(step), quiet_for=round(look.now - step.alive, 3)), ""
     with guarded("reading a stack"):
-        culprit, advice = _read(culprit, trail_of(step, scene.stacks), scene, step)
+        culprit, advice = _read(culprit, trail_of(step, look.stacks), look, step)
     culprit = replace(culprit, where=culprit.where or step.run.called_at)
-    tree = scene.tree(step.run)
+    tree = look.tree(step.run)
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
         detail = f"waits on {names}"
@@ -55,7 +56,7 @@ def step_culprit(step: Step, scene: Scene) -> tuple[Culprit, str]:
         culprit, advice = replace(culprit, blocked_on="agent", detail=detail), ""
     elif (io := step.io) is not None and _may_be_io(culprit.blocked_on, io.in_flight):
         with guarded("describing a request"):
-            if told := io.describe(scene.now):
+            if told := io.describe(look.now):
                 culprit, advice = replace(culprit, blocked_on="http", detail=told[0]), told[1]
     if hint := step.run.hints.get(step):
         with guarded("asking an adapter about a wait"):
@@ -72,20 +73,20 @@ def _may_be_io(blocked_on: str, in_flight: bool) -> bool:
     return blocked_on in ("sleep", "http", "socket", "cpu", "unknown")
 
 
-def thread_culprit(thread: threading.Thread, scene: Scene) -> Culprit:
-    return _read(Culprit([plain(thread.name)]), [scene.stacks.look(thread.ident)], scene, None)[0]
+def thread_culprit(thread: threading.Thread, look: Look) -> Culprit:
+    return _read(Culprit([plain(thread.name)]), [look.stacks.look(thread.ident)], look, None)[0]
 
 
 def _read(
-    culprit: Culprit, trail: list[Sighting], scene: Scene, step: Step | None
+    culprit: Culprit, trail: list[Sighting], look: Look, step: Step | None
 ) -> tuple[Culprit, str]:
-    stacks = scene.stacks
+    stacks = look.stacks
     if not trail:
         return replace(culprit, detail="has not started on any thread or task"), ""
     if (first := stacks.block_of(trail[-1].actor)).relation == "freezes" and trail[-1].frames:
         trail = [stacks.look(first.on[0])]  # what it awaits is beside the point
     last = next((each for each in reversed(trail) if each.frames), trail[0])
-    block, advice = _settle(last, trail, scene), ""
+    block, advice = _settle(last, trail, look), ""
     frames = [frame for each in trail for frame in each.frames]
     if step is not None and not any(map(is_users, frames)):
         frames = callers_of(step, stacks) + frames
@@ -97,7 +98,7 @@ def _read(
                 advice = "fix that error, and have the producer pass its failures on to the waiter"
     if "process pool" in detail:
         advice = "find out what the job is stuck on, and wait for its result with a timeout"
-    if frozen := _frozen_runs(last, scene):
+    if frozen := _frozen_runs(last, look):
         detail += f"; this blocks the event loop, which freezes {frozen}"
         advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
     return _with_stack(
@@ -105,10 +106,10 @@ def _read(
     ), advice
 
 
-def _settle(last: Sighting, trail: list[Sighting], scene: Scene) -> Block:
+def _settle(last: Sighting, trail: list[Sighting], look: Look) -> Block:
     """The last wait on the trail, with what the rest of the trail adds to it."""
     block, end = replace(last.block), trail[-1].block
-    if block.kind == "unknown" and last.thread is not None and scene.stacks.is_computing(last):
+    if block.kind == "unknown" and last.thread is not None and look.stacks.is_computing(last):
         return Block("cpu", "is computing")
     if end is not last.block and end.what:  # a future, which knows more than its waiter
         block.kind, block.what = end.kind, end.what
@@ -116,7 +117,7 @@ def _settle(last: Sighting, trail: list[Sighting], scene: Scene) -> Block:
     if block.timeout in (None, ...):
         block.timeout = next((s.block.timeout for s in trail if s.block.timed), block.timeout)
     if block.on and end.relation != "freezes":
-        who = ", ".join(dict.fromkeys(_name(actor, scene) for actor in block.on[:MAX_NAMED]))
+        who = ", ".join(dict.fromkeys(_name(actor, look) for actor in block.on[:MAX_NAMED]))
         block.what += {"lock": f" held by {who}", "agent": f" from {who}"}.get(
             block.kind, f", held up by {who}"
         )
@@ -124,20 +125,20 @@ def _settle(last: Sighting, trail: list[Sighting], scene: Scene) -> Block:
     return block
 
 
-def _name(actor: Actor, scene: Scene) -> str:
-    if step := scene.stacks.step_of(actor):
+def _name(actor: Actor, look: Look) -> str:
+    if step := look.stacks.step_of(actor):
         return label(step.name, step.agent)
-    own = [frame for frame in scene.stacks.look(actor).frames if is_users(frame)]
+    own = [frame for frame in look.stacks.look(actor).frames if is_users(frame)]
     thread = next((each for each in threading.enumerate() if each.ident == actor), None)
     name = f'the thread "{thread.name}"' if thread else "a task"
     return f"{name} at {line_of(own[-1])}" if own else name
 
 
-def _frozen_runs(last: Sighting, scene: Scene) -> str:
+def _frozen_runs(last: Sighting, look: Look) -> str:
     """If this thread is holding up an event loop, the runs on that loop."""
     if last.thread is None or last.block.what == "runs an idle event loop":
         return ""
-    names = [plain(run.name) for run in scene.stacks.runs_frozen_by(last.thread)]
+    names = [plain(run.name) for run in look.stacks.runs_frozen_by(last.thread)]
     if not names and not is_a(last.actor, asyncio.Task):
         return ""
     shown = ", ".join(f'"{name}"' for name in list(dict.fromkeys(names))[:MAX_NAMED])

@@ -6,45 +6,58 @@ import sys
 from dataclasses import replace
 from pathlib import PurePath
 
-from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.diagnosis.culprits import step_culprit
+from stallwatch.diagnosis.culprits import step_culprit, thread_culprit
+from stallwatch.model.fields import Culprit, Span
 from stallwatch.model.guard import guarded
-from stallwatch.model.incident import Culprit, Incident, Span, plain
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import HISTORY, Step
-from stallwatch.tracking.tree import label
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
+from stallwatch.stacks.look import Look
+from stallwatch.tracking.finding import Finding
+from stallwatch.tracking.steps import HISTORY, Run, Step
+from stallwatch.tracking.tree import label, path_of
 
 MAX_CULPRITS = 1000
 MAX_CYCLE = 1000
 MAX_OPEN_SPANS = 32
 
 
-def diagnose(finding: Finding, scene: Scene) -> Incident:
-    culprits, advice = list(finding.culprits[:MAX_CULPRITS]), finding.advice
-    total = len(finding.culprits) or len(finding.steps)
+def diagnose(finding: Finding, look: Look) -> Incident:
+    threads = (thread_culprit(thread, look) for thread in finding.threads[:MAX_CULPRITS])
+    culprits, advice = [*finding.culprits[:MAX_CULPRITS], *threads], finding.advice
     if not culprits:
-        read = [step_culprit(step, scene) for step in finding.steps[:MAX_CULPRITS]]
+        read = [step_culprit(step, look) for step in finding.steps[:MAX_CULPRITS]]
         culprits = [culprit for culprit, _ in read]
         if not advice and read and finding.kind in ("stall", "deadlock"):
             advice = _deadlock_advice(culprits) if finding.kind == "deadlock" else read[0][1]
-    incident = Incident(
+    incident = replace(undiagnosed(finding), culprits=culprits, advice=advice)
+    return incident if finding.run is None else _with_run(incident, finding, finding.run, look)
+
+
+def undiagnosed(finding: Finding) -> Incident:
+    """What can be said of a finding without reading a stack."""
+    culprits = list(finding.culprits[:MAX_CULPRITS]) or [
+        Culprit(path_of(step)) for step in finding.steps[:MAX_CULPRITS]
+    ]
+    total = len(finding.culprits or finding.threads or finding.steps)
+    return Incident(
         kind=finding.kind,
         run=plain(finding.run.name if finding.run else PurePath(sys.argv[0]).name),
+        run_id=plain(finding.run.id) if finding.run else None,
+        urgency=finding.priority,
         summary=plain(finding.summary, 2000),
         cycle=list(finding.cycle[:MAX_CYCLE]),
         chain=list(finding.chain[:MAX_CYCLE]),
         culprits=culprits,
-        more_culprits=total - len(culprits),
+        more_culprits=max(total - MAX_CULPRITS, 0),
         quiet_for=round(finding.quiet_for, 3),
         waits=[list(pair) for pair in finding.waits[:MAX_CYCLE]],
-        advice=advice,
+        advice=finding.advice,
     )
-    return incident if finding.run is None else _with_run(incident, finding, finding.run, scene)
 
 
-def _with_run(incident: Incident, finding: Finding, run: Run, scene: Scene) -> Incident:
-    now, history, stuck = scene.now, run.history[-HISTORY:], set(finding.steps)
-    open_steps = [step for step in scene.tree(run).steps if step is not run]
+def _with_run(incident: Incident, finding: Finding, run: Run, look: Look) -> Incident:
+    now, history, stuck = look.now, run.history[-HISTORY:], set(finding.steps)
+    open_steps = [step for step in look.tree(run).steps if step is not run]
     shown = sorted(open_steps, key=lambda step: step not in stuck)[:MAX_OPEN_SPANS]
     timeline = [
         Span(
@@ -68,7 +81,6 @@ def _with_run(incident: Incident, finding: Finding, run: Run, scene: Scene) -> I
         depth = run.queue_depth() if run.queue_depth else 0
     return replace(
         incident,
-        run_id=plain(run.id),
         branches=_branches(finding.steps[0], open_steps) if finding.steps else 0,
         steps_completed=run.completed,
         last_step=label(*history[-1][:2]) if history else None,

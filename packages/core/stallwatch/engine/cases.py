@@ -1,40 +1,63 @@
-"""The life of an incident: it opens once, may escalate once, and resolves once."""
+"""Open incidents. One opens once, may escalate, and resolves once."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
 
-from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.detectors.scene import Scene
+from stallwatch.diagnosis.incidents import diagnose, undiagnosed
+from stallwatch.engine.isolation import Isolation
+from stallwatch.engine.plugins import Plugins, call, name_of
 from stallwatch.model.guard import guarded
-from stallwatch.model.incident import Incident, plain
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
 from stallwatch.model.text import likeness
 from stallwatch.recovery import plans
+from stallwatch.recovery.orders import Order
 from stallwatch.recovery.stopping import Stopper
+from stallwatch.tracking.finding import Finding
+from stallwatch.tracking.steps import Run
 
-if TYPE_CHECKING:
-    from stallwatch.recovery.orders import Order
-    from stallwatch.tracking.runs import Run
-    from stallwatch.watchdog import Watchdog
+MAX_ACTIONS = 50
 
 
 class Case:
     """An open incident, with the findings that it stands for and what is being done about them."""
 
     def __init__(
-        self, watchdog: Watchdog, incident: Incident, finding: Finding, now: float
+        self,
+        incident: Incident,
+        finding: Finding,
+        clock: Callable[[], float],
+        publish: Callable[[Incident], None],
     ) -> None:
-        self.watchdog, self.incident, self.opened = watchdog, incident, now
-        self.kind, self.run = finding.kind, finding.run
+        self.incident, self.kind, self.run, self.key = (
+            incident,
+            finding.kind,
+            finding.run,
+            finding.key,
+        )
+        self._clock, self._publish, self._opened = clock, publish, clock()
         self.findings: list[Finding] = []
         self.untreated: list[Finding] = []
         self.orders: list[Order] = []
         self.actions: list[str] = []
         self.escalated = False
 
+    @property
+    def priority(self) -> int:
+        return self.incident.priority
+
+    def add(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        for step in finding.steps:
+            step.case = self
+
     def note(self, action: str) -> None:
-        if len(self.actions) < 50:
+        if len(self.actions) < MAX_ACTIONS:
             self.actions.append(action)
 
     def retract(self, action: str) -> None:
@@ -42,15 +65,21 @@ class Case:
             self.actions.remove(action)
 
     def escalate(self, why: str) -> None:
+        """Recovery has not settled it."""
         if not self.escalated:
             self.escalated = True
-            self.announce("escalated", why)
+            self.announce(replace(self.incident, urgency=None), "escalated", why)
 
-    def announce(self, status: str, outcome: str) -> None:
-        lasted = round(self.watchdog.clock() - self.opened, 3)
-        self.watchdog.publish(
+    def worsen(self, incident: Incident) -> None:
+        """A warning has become more urgent, and this is what it looks like now."""
+        self.incident = replace(incident, id=self.incident.id, urgency=incident.priority)
+        self.announce(self.incident, "escalated", "")
+
+    def announce(self, incident: Incident, status: str, outcome: str) -> None:
+        lasted = round(self._clock() - self._opened, 3)
+        self._publish(
             replace(
-                self.incident,
+                incident,
                 status=status,
                 at=time.time(),
                 lasted=lasted,
@@ -75,42 +104,63 @@ class Case:
             return "The threads have ended."
         if any(order.plan == "abort" and order.struck for order in self.orders):
             return "The run was stopped."
-        if self.run.closed:
-            return "The run failed." if self.run.failed else "The run has finished."
-        return "Work has resumed."
+        return self.run.ending if self.run.closed else "Work has resumed."
 
 
 class Cases:
-    """A watchdog's open incidents. Used only under its lock."""
+    """An engine's open incidents. Used only by the thread that is looking."""
 
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self.open: list[Case] = []
-        self.stopper = Stopper()
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        publish: Callable[[Incident], None],
+        isolation: Isolation,
+        plugins: Plugins,
+    ) -> None:
+        self._clock, self._publish = clock, publish
+        self._isolation, self._plugins = isolation, plugins
+        self.open: dict[Case, None] = {}
+        self._stopper = Stopper()
 
     @property
     def pending(self) -> bool:
-        return bool(self.open or self.stopper.orders)
+        return bool(self.open or self._stopper.orders)
 
     def take(self, finding: Finding, scene: Scene) -> Case:
-        from stallwatch.diagnosis.incidents import diagnose
-
-        incident = diagnose(finding, scene)
-        case = _same_cause(finding, incident)
-        if case is None:
-            case = Case(self._watchdog, incident, finding, scene.now)
-            self.open.append(case)
-            if finding.run is not None:
-                finding.run.cases += (case,)
-            self._watchdog.plugins.call(
-                "stallwatch_opened", incident=incident, steps=finding.steps, scene=scene
-            )
-            self._watchdog.publish(incident)
-        case.findings.append(finding)
+        """Open an incident for a finding, or add the finding to the incident that it belongs to."""
+        case = _same_key(finding)
+        if (
+            case is not None
+            and Incident.priority_of(finding.kind, finding.priority) <= case.priority
+        ):
+            return case
+        incident = self._diagnosed(finding, scene)
+        if (case := case or _same_cause(finding, incident)) is None:
+            for hook in self._plugins.implementing("stallwatch_opened"):
+                told = partial(call, hook, incident=incident, steps=finding.steps, scene=scene)
+                self._isolation.run(f"the plugin {name_of(hook.plugin)}", told, hook)
+            case = self.open_with(incident, finding)
+        else:
+            if incident.priority > case.priority and case.incident.urgency is not None:
+                case.worsen(incident)
+            case.add(finding)
         if finding.remedy != "never" and scene.settings.on_stall.recovers:
             case.untreated.append(finding)
-        for step in finding.steps:
-            step.case = case
+        return case
+
+    def _diagnosed(self, finding: Finding, scene: Scene) -> Incident:
+        """Trouble is reported even if nothing more can be said about it."""
+        made: list[Incident] = []
+        self._isolation.run("diagnosing an incident", lambda: made.append(diagnose(finding, scene)))
+        return made[0] if made else undiagnosed(finding)
+
+    def open_with(self, incident: Incident, finding: Finding) -> Case:
+        case = Case(incident, finding, self._clock, self._publish)
+        case.add(finding)
+        self.open[case] = None
+        if finding.run is not None:
+            finding.run.cases += (case,)
+        self._publish(incident)
         return case
 
     def cancel(self, run: Run, scene: Scene) -> None:
@@ -119,55 +169,80 @@ class Cases:
                 run, scene, "cancelled", f'Cancelled: "{plain(run.name)}" was told to stop'
             )
             finding.over = lambda: False
-            self.stopper.add(plans.abort(self.take(finding, scene), run))
+            self._stopper.add(plans.abort(self.take(finding, scene), run))
 
     def dump(self, run: Run, scene: Scene) -> Incident:
-        from stallwatch.diagnosis.incidents import diagnose
-
         summary = f'"{plain(run.name)}" last made progress {scene.now - run.moved:.1f}s ago'
         return diagnose(_overview(run, scene, "dump", summary), scene)
 
-    def treat(self, scene: Scene) -> None:
-        for case in self.open:
-            for finding in [each for each in case.untreated if each.ripe()]:
-                case.untreated.remove(finding)
-                with guarded("planning a recovery"):
-                    for order in plans.for_finding(case, finding, scene):
-                        self.stopper.add(order)
+    def plan(self, scene: Scene) -> None:
+        for case in [case for case in self.open if case.untreated]:
+            self._isolation.run("planning a recovery", partial(self._plan, case, scene))
+
+    def _plan(self, case: Case, scene: Scene) -> None:
+        for finding in [each for each in case.untreated if each.ripe()]:
+            case.untreated.remove(finding)
+            for order in plans.for_finding(case, finding, scene):
+                self._stopper.add(order)
+
+    def recover(self, scene: Scene) -> None:
+        self.plan(scene)
+        if self._stopper.orders:
+            self._isolation.run("stopping a step", partial(self._stopper.advance, scene))
 
     def resolve(self, now: float) -> None:
-        self.open = [case for case in self.open if not self._resolves(case, now)]
+        if self.open:
+            self._isolation.run("checking on the open incidents", partial(self._resolve, now))
 
-    def _resolves(self, case: Case, now: float) -> bool:
-        over = True
-        with guarded("checking on an incident"):
-            over = case.is_over()
-        if over:
-            for finding in case.findings:
-                for step in finding.steps:
-                    if step.case is case:
-                        step.case = None
-                        step.run.look_by(now)
-            if any(order.plan == "abort" and order.struck for order in case.orders):
-                case.actions.append("raised StallError")
-            if (run := case.run) is not None:
-                run.cases = tuple(other for other in run.cases if other is not case)
-                run.look_by(now)
-            case.announce("resolved", case.outcome())
-        return over
+    def _resolve(self, now: float) -> None:
+        for case in list(self.open):
+            over = True
+            with guarded("checking on an incident"):
+                over = case.is_over()
+            if over and case in self.open:
+                del self.open[case]
+                _close(case, now)
+
+
+def _close(case: Case, now: float) -> None:
+    for finding in case.findings:
+        for step in finding.steps:
+            if step.case is case:
+                step.case = None
+                step.run.look_soon(now)
+    if any(order.plan == "abort" and order.struck for order in case.orders):
+        case.actions.append("raised StallError")
+    if (run := case.run) is not None:
+        run.cases = tuple(other for other in run.cases if other is not case)
+        run.look_soon(now)
+    case.announce(case.incident, "resolved", case.outcome())
+
+
+def _cases_of(finding: Finding) -> list[Case]:
+    """Those of its run, and those that its steps have, which may be another run's."""
+    found = (*(finding.run.cases if finding.run else ()), *(step.case for step in finding.steps))
+    return [case for case in dict.fromkeys(found) if isinstance(case, Case)]
+
+
+def _same_key(finding: Finding) -> Case | None:
+    cases = () if finding.key is None else _cases_of(finding)
+    return next((case for case in cases if case.key == finding.key), None)
 
 
 def _same_cause(finding: Finding, incident: Incident) -> Case | None:
-    """The open case that a finding is part of: a retry that hangs again, or a like branch."""
+    """The open case that a finding is part of: a retry that hangs again, a like branch, or an
+    early warning about the same step."""
     if finding.kind not in ("stall", "deadlock") or finding.run is None:
         return None
     around = {each for step in finding.steps for each in step.lineage()}
-    for case in {*finding.run.cases, *(step.case for step in finding.steps if step.case)}:
+    for case in _cases_of(finding):
         if any(order.restarted is not None and order.target in around for order in case.orders):
             return case
         if case.kind == finding.kind == "stall" and incident.culprits:
             known = set(map(likeness, case.incident.culprits))
             if known.issuperset(map(likeness, incident.culprits)):
+                return case
+            if any(step.case is case for step in finding.steps):
                 return case
     return None
 

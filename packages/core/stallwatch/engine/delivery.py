@@ -2,59 +2,57 @@
 
 from __future__ import annotations
 
-import threading
-import time
-import weakref
-from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from collections import deque
+from math import inf
 
+import pluggy
+
+from stallwatch.cpython.threads import monotonic
 from stallwatch.engine.plugins import Plugins, call_one, name_of
+from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log, warn_once
-
-if TYPE_CHECKING:
-    import pluggy
-
-    from stallwatch.model.incident import Incident
+from stallwatch.model.incident import Incident
 
 MAX_QUEUED = 100_000
 
 
-class _Lane:
-    def __init__(self, plugin: object, hooks: dict[str, pluggy.HookImpl]) -> None:
-        self.name, self.hooks = name_of(plugin), hooks
-        self.queue: SimpleQueue[Incident | tuple[float, threading.Event] | None] = SimpleQueue()
-        self.dropped = 0
-        self.thread = threading.Thread(
-            target=self._run, name=f"stallwatch-{self.name}", daemon=True
-        )
-        self.thread.start()
+class _Queue:
+    """The incidents that one plugin has yet to get."""
+
+    def __init__(self, owner: object, plugin: object, hooks: dict[str, pluggy.HookImpl]) -> None:
+        self._name, self._hooks = name_of(plugin), hooks
+        self._incidents: deque[Incident] = deque()  # the first is the one being delivered
+        self._dropped = 0
+        self.flush_by = -inf
+        self.worker = Worker(self._name, owner, self._deliver)
 
     def send(self, incident: Incident) -> None:
-        if self.queue.qsize() < MAX_QUEUED:
-            self.queue.put(incident)
+        if len(self._incidents) <= MAX_QUEUED:
+            self._incidents.append(incident)
+            self.worker.wake()
         else:
-            self.dropped += 1
-            warn_once(f"{self.name} is {MAX_QUEUED} incidents behind; it gets no more for now")
+            self._dropped += 1
+            warn_once(f"{self._name} is {MAX_QUEUED} incidents behind; it gets no more for now")
 
-    def _run(self) -> None:
-        while (item := self.queue.get()) is not None:
-            if isinstance(item, tuple):
-                deadline, done = item
-                if hook := self.hooks.get("stallwatch_flush"):
-                    call_one(hook, timeout=max(deadline - time.monotonic(), 0.0))
-                done.set()
-            elif hook := self.hooks.get("stallwatch_incident"):
-                call_one(hook, incident=item)
-            if self.dropped and self.queue.empty():
-                log.warning("stallwatch: %s missed %d incidents", self.name, self.dropped)
-                self.dropped = 0
+    def _deliver(self, occasion: Occasion) -> float:
+        for _ in range(len(self._incidents)):
+            if hook := self._hooks.get("stallwatch_incident"):
+                call_one(hook, incident=self._incidents[0])
+            if not self.worker.is_current:
+                return inf
+            self._incidents.popleft()
+        if self._dropped and not self._incidents:
+            log.warning("stallwatch: %s missed %d incidents", self._name, self._dropped)
+            self._dropped = 0
+        if occasion == "flush" and (hook := self._hooks.get("stallwatch_flush")):
+            call_one(hook, timeout=max(self.flush_by - monotonic(), 0.0))
+        return inf
 
 
 class Delivery:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
-        self._lanes: list[_Lane] = []
-        weakref.finalize(self, _stop, self._lanes).atexit = False
+        self._queues: list[_Queue] = []
 
     def start(self) -> None:
         # Now rather than at the first incident: Python 3.12 starts no thread once main has ended.
@@ -63,24 +61,21 @@ class Delivery:
             for hook in self._plugins.implementing(name):
                 by_plugin.setdefault(id(hook.plugin), {})[name] = hook
         for hooks in by_plugin.values():
-            self._lanes.append(_Lane(next(iter(hooks.values())).plugin, hooks))
+            self._queues.append(_Queue(self, next(iter(hooks.values())).plugin, hooks))
+            self._queues[-1].worker.start()
 
     def send(self, incident: Incident) -> None:
-        for lane in self._lanes:
-            lane.send(incident)
+        for queue in self._queues:
+            queue.send(incident)
 
     def flush(self, deadline: float) -> bool:
-        marks = []
-        for lane in self._lanes:
-            if lane.thread is not threading.current_thread():
-                marks.append(threading.Event())
-                lane.queue.put((deadline, marks[-1]))
-        return all(mark.wait(max(deadline - time.monotonic(), 0.0)) for mark in marks)
+        signals = []
+        for queue in self._queues:
+            if not queue.worker.is_current:  # a hook that flushes can't wait for itself
+                queue.flush_by = deadline
+                signals.append(queue.worker.ask("flush"))
+        return all(signal.wait(deadline - monotonic()) for signal in signals)
 
     def stop(self) -> None:
-        _stop(self._lanes)
-
-
-def _stop(lanes: list[_Lane]) -> None:
-    while lanes:
-        lanes.pop().queue.put(None)
+        while self._queues:
+            self._queues.pop().worker.ask("stop")

@@ -4,27 +4,30 @@ group `stallwatch`. A hook that raises is logged once and affects nothing else."
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.model.incident import Incident
-    from stallwatch.tracking.steps import Step
-    from stallwatch.watchdog import Watchdog
+from stallwatch.detectors.scene import Scene, Verdict
+from stallwatch.model.incident import Incident
+from stallwatch.tracking.steps import Step
 
 hookspec = pluggy.HookspecMarker("stallwatch")
 hookimpl = pluggy.HookimplMarker("stallwatch")
 
 
 @hookspec
-def stallwatch_start(watchdog: Watchdog) -> None:
+def stallwatch_prepare(engine: Any) -> None:
+    """The watchdog has been made, or is starting again: hold any `Patch` for `engine`."""
+
+
+@hookspec
+def stallwatch_start(watchdog: Any, engine: Any) -> None:
     """The watchdog is starting, at the latest as its first run opens. Again after a `fork`."""
 
 
 @hookspec
-def stallwatch_detect(scene: Scene) -> Iterable[Finding] | None:
+def stallwatch_detect(scene: Scene) -> Iterable[Verdict] | None:
     """Return what is wrong in the runs that are due a look. On the watchdog thread; do no I/O."""
 
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
+import wrapt
 
 from stallwatch.engine import hooks
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import fault, guarded
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-    from stallwatch.model.incident import Incident
-    from stallwatch.model.settings import Settings
 
 ADAPTERS = "stallwatch.adapters"
 
@@ -45,7 +41,6 @@ class Plugins:
             raise SettingError(f"plugins: {name_of(plugin)} has no @stallwatch.hookimpl method")
 
     def implementing(self, hook: str) -> list[pluggy.HookImpl]:
-        """In the order of registration, so built-in detectors rank their kinds."""
         caller: pluggy.HookCaller = getattr(self.manager.hook, hook)
         return caller.get_hookimpls()
 
@@ -54,42 +49,22 @@ class Plugins:
             call_one(implementation, **arguments)
 
 
-def call_one(implementation: pluggy.HookImpl, **arguments: object) -> list[Any]:
-    """Call one plugin and list what it returned. pluggy's own loop would end at the first fault."""
+def call(implementation: pluggy.HookImpl, **arguments: object) -> Any:
+    return implementation.function(*[arguments[name] for name in implementation.argnames])
+
+
+def call_one(implementation: pluggy.HookImpl, **arguments: object) -> None:
+    """Call one plugin, whatever it raises. pluggy's own loop would end at the first fault."""
     try:
-        result = implementation.function(*[arguments[name] for name in implementation.argnames])
-        return list(result) if isinstance(result, Iterable) else []
-    except (Exception, SystemExit) as error:
+        call(implementation, **arguments)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         fault(f"the plugin {name_of(implementation.plugin)}", error)
-        return []
 
 
 def name_of(plugin: object) -> str:
     return str(getattr(plugin, "__name__", type(plugin).__name__))
-
-
-def built_in(
-    settings: Settings, on_incident: Callable[[Incident], object] | None
-) -> Iterator[object]:
-    """The plugins that these settings ask for. One that isn't asked for isn't imported."""
-    from stallwatch.alerts import callback, channels, jsonl, logger
-    from stallwatch.detectors import dead_end, deadlock, exit_hang, inferred, livelock, stall
-    from stallwatch.http import plugin as http
-
-    # What can be proved comes first, so that the stall timer only gets what is left.
-    yield from (deadlock, inferred.InferredDeadlocks(), livelock, dead_end.DeadEnds(), stall)
-    yield exit_hang.ExitHang()
-    yield logger.Logger()
-    if on_incident is not None:
-        yield callback.Callback(on_incident)
-    if settings.incident_log:
-        yield jsonl.IncidentLog(settings.incident_log)
-    yield from channels.plugins(settings)
-    yield from http.plugins(settings)
-    if settings.store:
-        from stallwatch.store import plugin as store
-
-        yield from store.plugins(settings)
 
 
 @cache
@@ -99,7 +74,6 @@ def on_import(action: str) -> None:
     An entry point in the group `stallwatch.adapters` is named for the module to wait for, and
     points to the adapter's `install`. Its `attach`, if it has one, lies beside that.
     """
-    import wrapt
 
     def follow(entry: EntryPoint, framework: object) -> None:
         with guarded(f"attaching to {entry.name}"):
@@ -114,8 +88,6 @@ def on_import(action: str) -> None:
 
 @cache
 def _entry_points() -> Any:
-    from importlib.metadata import entry_points
-
     return entry_points()
 
 

@@ -11,6 +11,8 @@ from math import inf
 from pathlib import PurePath
 from typing import Any
 
+from stallwatch.engine.default import engine_of
+from stallwatch.engine.engine import Engine
 from stallwatch.http import errors, wording
 from stallwatch.http.calls import Call
 from stallwatch.http.deadlines import Deadlines, Expired
@@ -18,9 +20,9 @@ from stallwatch.http.exchange import Exchange
 from stallwatch.http.headers import Target
 from stallwatch.http.rules import MAX_PAUSE, Rules, backoff
 from stallwatch.model.guard import guarded
-from stallwatch.model.incident import Incident, plain
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
 from stallwatch.tracking.steps import Step
-from stallwatch.watchdog import Watchdog, default_watchdog
 
 SDK_RETRIES = 2  # their default; an SDK that goes on for longer is told to stop
 
@@ -39,11 +41,11 @@ class Attempts:
         request: Any,
         step: Step | None,
         rules: Rules | None,
-        watchdog: Watchdog | None,
+        engine: Engine | None,
     ) -> None:
         self.library, self._transport, self._step = library, transport, step
         self.target = target = Target(request, in_model_step=bool(step and step.kind == "model"))
-        self.call, self._watchdog = Call.of(target, step), watchdog
+        self.call, self._engine = Call.of(target, step), engine
         self.limits = limits = rules.limits_for(target) if rules else None
         self._breakers = rules.breakers if rules and limits and limits.breaker_failures else None
         self._may_resend = bool(rules and limits and rules.may_resend(target))
@@ -60,7 +62,7 @@ class Attempts:
 
     def publish(self, incident: Incident) -> None:
         with guarded("reporting on a circuit breaker"):
-            (self._watchdog or default_watchdog()).publish(incident)
+            (self._engine or engine_of(None)).publish(incident)
 
     def begin(self) -> Any:
         """Set up the next attempt. If it must not be sent, raise or return what stands for it."""

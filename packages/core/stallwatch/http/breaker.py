@@ -16,7 +16,8 @@ from typing import Protocol
 
 from stallwatch.http.errors import CircuitOpen
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import Culprit, Incident
+from stallwatch.model.fields import Culprit
+from stallwatch.model.incident import Incident
 
 MAX_ORIGINS = 1000  # past this, the origin that has been failing the longest is forgotten
 

@@ -6,17 +6,16 @@ import sys
 from types import MethodType
 from typing import Any, TypeVar
 
-from stallwatch.adapter import chosen
+from stallwatch.engine.default import HasEngine, engine_of
 from stallwatch.http.plugin import LIBRARIES
 from stallwatch.http.rules import Rules, rules_of
 from stallwatch.http.transport import async_handler, handler
 from stallwatch.model.http_limits import HttpLimits
-from stallwatch.watchdog import Watchdog
 
 T = TypeVar("T")
 
 
-def protect(client: T, limits: HttpLimits | None = None, *, watchdog: Watchdog | None = None) -> T:
+def protect(client: T, limits: HttpLimits | None = None, *, watchdog: HasEngine | None = None) -> T:
     """Enforce limits on all that an httpx or httpx2 client or transport sends, and return it.
 
     Without `limits` it gets those of the watchdog, and shares its breakers; if that has none, it
@@ -25,8 +24,8 @@ def protect(client: T, limits: HttpLimits | None = None, *, watchdog: Watchdog |
     if limits is not None and not isinstance(limits, HttpLimits):
         raise TypeError(f"limits: expected a stallwatch.HttpLimits, got {type(limits).__name__}")
     library, transports = _transports(client)
-    watchdog = watchdog and chosen(watchdog)
-    shared = rules_of(chosen(watchdog)) if limits is None else None
+    engine = None if watchdog is None else engine_of(watchdog)
+    shared = rules_of(engine_of(watchdog)) if limits is None else None
     rules = (shared or Rules(limits or HttpLimits())).for_one_client()
     for transport in transports:
         for base, name, wrap in (
@@ -34,7 +33,7 @@ def protect(client: T, limits: HttpLimits | None = None, *, watchdog: Watchdog |
             (library.AsyncBaseTransport, "handle_async_request", async_handler),
         ):
             if isinstance(transport, base):
-                watched = wrap(library, getattr(type(transport), name), rules, watchdog)
+                watched = wrap(library, getattr(type(transport), name), rules, engine)
                 setattr(transport, name, MethodType(watched, transport))
     return client
 

@@ -10,7 +10,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from stallwatch.http.content import is_event_stream
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 
 # Paths that only a model API has. Others, such as /v1/messages, may as well send an SMS.
 _MODEL_PATH = re.compile(

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.detectors.stall import allowances
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import plain
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
+from stallwatch.model.names import plain
+from stallwatch.tracking.limits import allowances
+from stallwatch.tracking.steps import Run, Step
 
 if TYPE_CHECKING:
     from stallwatch.http.exchange import Exchange
@@ -87,7 +86,7 @@ class Streak:
 
 
 def _limit(step: Step) -> float:
-    settings = step.run.watchdog.settings
+    settings = step.run.host.settings
     budget = allowances(step, settings)[1] if settings.budgets else None
     usual = settings.stall_after if step is step.run else settings.silent_after
     return min(usual, settings.stall_after) if budget in (None, settings.model_patience) else budget

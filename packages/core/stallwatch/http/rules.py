@@ -12,7 +12,7 @@ from stallwatch.http.headers import Target
 from stallwatch.model.http_limits import HttpLimits
 
 if TYPE_CHECKING:
-    from stallwatch.watchdog import Watchdog
+    from stallwatch.engine.engine import Engine
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 8.0
 MAX_PAUSE = 120.0  # a longer Retry-After ends the call, as it does in the openai SDK
@@ -44,13 +44,13 @@ class Rules:
         return harmless and target.replayable
 
 
-_by_watchdog: weakref.WeakKeyDictionary[Watchdog, Rules] = weakref.WeakKeyDictionary()
+_by_engine: weakref.WeakKeyDictionary[Engine, Rules] = weakref.WeakKeyDictionary()
 
 
-def rules_of(watchdog: Watchdog) -> Rules | None:
-    if (limits := watchdog.settings.http) is None:
+def rules_of(engine: Engine) -> Rules | None:
+    if (limits := engine.settings.http) is None:
         return None
-    return _by_watchdog.get(watchdog) or _by_watchdog.setdefault(watchdog, Rules(limits))
+    return _by_engine.get(engine) or _by_engine.setdefault(engine, Rules(limits))
 
 
 def backoff(failures: int, asked: float) -> float:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from stallwatch.engine.engine import Engine
 from stallwatch.http.attempts import Attempts
 from stallwatch.http.deadlines import reach_sockets
 from stallwatch.http.exchange import KEY
@@ -17,7 +18,6 @@ from stallwatch.http.readers import AwaitingReader, BlockingReader, Reader, read
 from stallwatch.http.rules import Rules, rules_of
 from stallwatch.model.guard import guarded
 from stallwatch.tracking.steps import current
-from stallwatch.watchdog import Watchdog
 
 MAX_HELD = 32 << 20  # bytes; the rest of a longer reply goes to the caller as it comes
 
@@ -80,7 +80,7 @@ async def _hold(reader: Reader, response: Any) -> None:
 
 
 def _attempts(
-    library: Any, transport: Any, request: Any, rules: Rules | None, watchdog: Watchdog | None
+    library: Any, transport: Any, request: Any, rules: Rules | None, engine: Engine | None
 ) -> Attempts | None:
     """None for a request that is no business of ours, or that an outer transport has in hand."""
     step = current()
@@ -88,23 +88,23 @@ def _attempts(
         return None
     with guarded("looking at a request"):
         if step is not None:
-            watchdog = watchdog or step.run.watchdog
-            rules = rules or rules_of(step.run.watchdog)
+            own = cast(Engine, step.run.host)
+            engine, rules = engine or own, rules or rules_of(own)
         if rules is not None:
             reach_sockets(library.__name__)
-        return Attempts(library, transport, request, step, rules, watchdog)
+        return Attempts(library, transport, request, step, rules, engine)
     return None
 
 
 def handler(
-    library: Any, original: Any, rules: Rules | None = None, watchdog: Watchdog | None = None
+    library: Any, original: Any, rules: Rules | None = None, engine: Engine | None = None
 ) -> Callable[[Any, Any], Any]:
     """A transport's `handle_request`, watched."""
     kind = reader_class(BlockingReader, library.SyncByteStream)
 
     @functools.wraps(original)
     def handle_request(self: Any, request: Any) -> Any:
-        if (attempts := _attempts(library, self, request, rules, watchdog)) is None:
+        if (attempts := _attempts(library, self, request, rules, engine)) is None:
             return original(self, request)
         try:
             _send(attempts, functools.partial(original, self), request, kind).send(None)
@@ -116,14 +116,14 @@ def handler(
 
 
 def async_handler(
-    library: Any, original: Any, rules: Rules | None = None, watchdog: Watchdog | None = None
+    library: Any, original: Any, rules: Rules | None = None, engine: Engine | None = None
 ) -> Callable[[Any, Any], Any]:
     """A transport's `handle_async_request`, watched."""
     kind = reader_class(AwaitingReader, library.AsyncByteStream)
 
     @functools.wraps(original)
     async def handle_async_request(self: Any, request: Any) -> Any:
-        if (attempts := _attempts(library, self, request, rules, watchdog)) is None:
+        if (attempts := _attempts(library, self, request, rules, engine)) is None:
             return await original(self, request)
         return await _send(attempts, functools.partial(original, self), request, kind)
 

@@ -9,16 +9,17 @@ from contextvars import Context
 from inspect import CO_OPTIMIZED
 from typing import TYPE_CHECKING, Any
 
-from stallwatch.adapter import CURRENT, Step, require
+from stallwatch.model.extras import require
+from stallwatch.tracking.steps import CURRENT, Step
 
 require("opentelemetry", extra="otel")
 
 from opentelemetry import trace  # noqa: E402
 
 from stallwatch.cpython.frames import is_a  # noqa: E402
-from stallwatch.diagnosis.trail import trail_of  # noqa: E402
 from stallwatch.engine.hooks import hookimpl  # noqa: E402
-from stallwatch.model.incident import URGENT  # noqa: E402
+from stallwatch.model.fields import URGENT  # noqa: E402
+from stallwatch.stacks.trail import trail_of  # noqa: E402
 
 if TYPE_CHECKING:
     from stallwatch.detectors.scene import Scene

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from stallwatch.adapter import require
 from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.extras import require
 
 require("prometheus_client", extra="prometheus")
 
@@ -16,8 +16,8 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric  # noqa: E402
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily  # noqa: E402
 
 if TYPE_CHECKING:
+    from stallwatch.engine.engine import Engine
     from stallwatch.model.incident import Incident
-    from stallwatch.watchdog import Watchdog
 
 # Always exported, since `increase()` misses a series' first count. Any other kind is "other".
 KINDS = (
@@ -30,21 +30,21 @@ class Prometheus:
     """`Watchdog(plugins=[Prometheus()])`. Make one for each registry; watchdogs can share it."""
 
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
-        self._watchdogs: weakref.WeakValueDictionary[int, Watchdog] = weakref.WeakValueDictionary()
+        self._engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
         self._counts: Counter[tuple[str, str]] = Counter()
         registry.register(self)
 
     @hookimpl
-    def stallwatch_start(self, watchdog: Watchdog) -> None:
-        self._watchdogs[id(watchdog)] = watchdog
+    def stallwatch_start(self, engine: Engine) -> None:
+        self._engines[id(engine)] = engine
 
     @hookimpl
     def stallwatch_incident(self, incident: Incident) -> None:
         self._counts[incident.kind if incident.kind in KINDS else "other", incident.status] += 1
 
     def collect(self) -> Iterator[Metric]:
-        watchdogs = [each for ref in self._watchdogs.valuerefs() if (each := ref())]
-        runs = [run for watchdog in watchdogs for run in list(watchdog.runs)]
+        engines = [each for ref in self._engines.valuerefs() if (each := ref())]
+        runs = [run for engine in engines for run in list(engine.runs)]
         quiet = (run.clock() - run.moved for run in runs if not run.humans)
         yield GaugeMetricFamily("stallwatch_open_runs", "Runs that are open.", len(runs))
         yield GaugeMetricFamily(

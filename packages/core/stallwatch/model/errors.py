@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from stallwatch.model.incident import Incident
+from stallwatch.model.incident import Incident
 
 
 class SettingError(ValueError):

@@ -1,92 +1,18 @@
-"""What stallwatch reports. An incident holds names, places, hosts and counts, never content."""
+"""What stallwatch reports: an incident's fields, with its text and its line in the log."""
 
 from __future__ import annotations
 
 import json
-import os
-import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
-FORMAT_VERSION = 1
-MAX_NAME = 120
-
-PRIORITIES = {"deadlock": 10, "process_lost": 10, "dead_end": 4, "exit_hang": 6, "cancelled": 4}
-QUIET, URGENT, TOP = 2, 9, 10
-
-
-def plain(name: object, limit: int = MAX_NAME) -> str:
-    """A name as one line of bounded length that can't steer a terminal."""
-    text = str(name)
-    text = text if len(text) <= limit else text[: limit - 1] + "…"
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+from stallwatch.model.fields import IncidentFields
+from stallwatch.model.text import message
 
 
 @dataclass(frozen=True)
-class Culprit:
-    """One root cause of an incident."""
-
-    path: list[str]  # from the run down to the step
-    blocked_on: str = "unknown"
-    where: str | None = None  # the innermost frame in the user's own code
-    detail: str = ""
-    stack: list[str] = field(default_factory=list)  # "file:line in function", outermost first
-    user_frames: list[int] = field(default_factory=list)  # indexes into `stack`
-    quiet_for: float = 0.0
-
-
-@dataclass(frozen=True)
-class Span:
-    """A recent or open step. Times are seconds before the incident opened."""
-
-    name: str
-    started: float
-    ended: float | None  # None while it is open
-    state: str  # "done", "failed", "open" or "stuck"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Incident:
-    version: int = FORMAT_VERSION
-    id: str = field(default_factory=lambda: os.urandom(6).hex())
-    status: str = "open"  # then "resolved"; in between "escalated", if recovery didn't take
-    kind: str
-    at: float = field(default_factory=time.time)  # when it got this status
-    run: str
-    run_id: str | None = None
-    pid: int = field(default_factory=os.getpid)
-    summary: str
-    cycle: list[str] = field(default_factory=list)
-    chain: list[str] = field(default_factory=list)  # from a waiting step to a culprit
-    culprits: list[Culprit] = field(default_factory=list)
-    more_culprits: int = 0  # those past the limit, which are only counted
-    branches: int = 0  # the steps that ran side by side with the culprits, finished ones too
-    steps_completed: int = 0
-    last_step: str | None = None
-    last_step_ago: float | None = None
-    quiet_for: float = 0.0
-    queue_depth: int = 0
-    waits: list[list[str]] = field(default_factory=list)  # [waiter, awaited] pairs
-    timeline: list[Span] = field(default_factory=list)
-    advice: str = ""  # one concrete next step
-    actions: list[str] = field(default_factory=list)  # what recovery did, in order
-    outcome: str = ""  # how it was resolved, or what is still running when escalated
-    lasted: float | None = None  # from opening to this status
-
-    @property
-    def priority(self) -> int:
-        """From 0 to 10, as in Gotify."""
-        by_status = {"resolved": QUIET, "escalated": TOP}
-        return by_status.get(self.status) or PRIORITIES.get(self.kind, URGENT)
-
-    @property
-    def is_news(self) -> bool:
-        """Whether to tell a person. A dead end is over as it opens, and a cancel was their own."""
-        return self.status != "resolved" or self.kind not in ("dead_end", "cancelled")
-
+class Incident(IncidentFields):
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     def __str__(self) -> str:
-        from stallwatch.model.text import message
-
         return message(self)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from stallwatch.model.incident import Incident
-    from stallwatch.tracking.steps import Step
+from stallwatch.model.errors import SettingError
+from stallwatch.model.incident import Incident
 
 EVERY_OTHER = "*"
 
@@ -24,8 +23,6 @@ class Recover:
     fallback: Callable[[Incident, Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        from stallwatch.model.errors import SettingError
-
         if type(self.retries) is not int or self.retries < 0:
             raise SettingError(f"retries: expected a whole number from 0, got {self.retries!r}")
         if self.fallback is not None and not callable(self.fallback):
@@ -55,27 +52,14 @@ class Policies:
     def recovers(self) -> bool:
         return any((self.default, *self.by_name.values()))
 
-    def of(self, step: Step) -> Recover | None:
-        """The policy of the innermost step or agent that has one of its own."""
-        for each in step.ancestry():
-            for name in _names(each):
-                if name in self.by_name:
-                    return self.by_name[name]
-        return self.default
+    def of(self, names: Iterable[str]) -> Recover | None:
+        """The policy of the first name that has one of its own."""
+        return next((self.by_name[name] for name in names if name in self.by_name), self.default)
 
-    def note_start(self, step: Step) -> None:
-        """Once a step that must not run twice has started, neither may anything around it."""
-        for name in _names(step):
-            if name in self.by_name:
-                policy = self.by_name[name]
-                if policy is None or not policy.retries:
-                    for each in step.ancestry():
-                        each.retryable = False
-                return
-
-
-def _names(step: Step) -> tuple[str, ...]:
-    return (step.name, agent) if (agent := step.own_agent) else (step.name,)
+    def forbids_retry(self, names: Iterable[str]) -> bool:
+        """Whether a step of these names must not run twice, and so nothing around it either."""
+        own = next((name for name in names if name in self.by_name), None)
+        return own is not None and not getattr(self.by_name[own], "retries", 0)
 
 
 def _is_recover(table: Mapping[Any, Any]) -> bool:

@@ -41,6 +41,11 @@ class Settings:
     incident_log: Path | None = None
     store: str | None = field(default=None, repr=False)
     run_id: str | None = None
+    given: frozenset[str] = frozenset()  # the names of those that came as arguments
+
+    @property
+    def shortest_limit(self) -> float:
+        return min(self.stall_after, self.silent_after, *self.budgets.values())
 
     @classmethod
     def load(cls, **given: object) -> Settings:
@@ -61,7 +66,7 @@ class Settings:
         if "stall_after" in values or "silent_after" in values:
             values["model_patience"] = None
         values.setdefault("silent_after", values.get("stall_after", STALL_AFTER))
-        return cls(**values)
+        return cls(**values, given=frozenset(n for n in PARSERS if given.get(n) is not None))
 
 
 def variable(name: str) -> str:

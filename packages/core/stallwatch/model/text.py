@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import Culprit, Incident
+from stallwatch.model.fields import Culprit, IncidentFields
 
 MAX_GROUPS = 5
 MAX_NAMES = 6
@@ -14,37 +14,37 @@ MAX_NAMES = 6
 _TIME_OR_ATTEMPT = re.compile(r"\b\d+(\.\ds|m \d\ds|h \d\dm)\b|(?<=attempt )\d+")
 
 
-def message(incident: Incident) -> str:
+def message(incident: IncidentFields) -> str:
     return "\n".join([title(incident), *(f"  {line}" for line in body(incident))])
 
 
-def title(incident: Incident) -> str:
+def title(incident: IncidentFields) -> str:
     if incident.status == "resolved":
         after = "" if incident.lasted is None else f" after {spoken(incident.lasted)}"
         if incident.kind == "breaker":
             return f"Circuit breaker closed{after}"
         return f'Resolved{after}: the {noun(incident)} in "{incident.run}"'
-    if incident.status == "escalated":
+    if incident.recovery_failed:
         if incident.kind == "cancelled":
             return f'Escalated: "{incident.run}" was cancelled, but part of it is still running'
         return f'Escalated: recovery did not settle the {noun(incident)} in "{incident.run}"'
     return incident.summary
 
 
-def noun(incident: Incident) -> str:
+def noun(incident: IncidentFields) -> str:
     return "cancellation" if incident.kind == "cancelled" else incident.kind.replace("_", " ")
 
 
-def lost_process(incident: Incident) -> str:
+def lost_process(incident: IncidentFields) -> str:
     """The program, pid and host of a `process_lost`."""
     return incident.summary.removeprefix("Process lost: ").partition(" has not reported")[0]
 
 
-def body(incident: Incident) -> list[str]:
+def body(incident: IncidentFields) -> list[str]:
     done = [f"Recovery: {', '.join(_counted(incident.actions))}."] if incident.actions else []
     if incident.status == "resolved":
         return [line for line in (incident.outcome, *done) if line]
-    lines = [incident.outcome, *done, incident.summary] if incident.status == "escalated" else []
+    lines = [incident.outcome, *done, incident.summary] if incident.recovery_failed else done
     if incident.run_id is not None:
         lines.append(_progress(incident))
     if incident.chain and " → ".join(incident.chain) not in incident.summary:
@@ -72,7 +72,7 @@ def likeness(culprit: Culprit) -> tuple[str | None, ...]:
     return culprit.blocked_on, culprit.where, _TIME_OR_ATTEMPT.sub("", culprit.detail)
 
 
-def _progress(incident: Incident) -> str:
+def _progress(incident: IncidentFields) -> str:
     count = incident.steps_completed
     done = "No step done yet" if not count else f"{count} step{'s' * (count != 1)} done"
     if incident.last_step:
@@ -80,7 +80,7 @@ def _progress(incident: Incident) -> str:
     return f"{done}. Queue: {incident.queue_depth}. Run id: {incident.run_id}."
 
 
-def _describe(group: list[Culprit], incident: Incident) -> list[str]:
+def _describe(group: list[Culprit], incident: IncidentFields) -> list[str]:
     first = group[0]
     lines = [first.detail] if first.detail else []
     if first.where:

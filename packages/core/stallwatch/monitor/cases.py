@@ -4,39 +4,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.incidents import diagnose
-from stallwatch.engine.cases import Case, Cases
+from stallwatch.engine.cases import Cases
 from stallwatch.monitor import reports
 from stallwatch.store.base import LEASE, Store, StoreError
-from stallwatch.store.mirror import Mirror, Source, Suspicion
+from stallwatch.store.mirror import Source, Suspicion, mirror_of
 from stallwatch.store.records import Card, Reader, Reply, Request, encode
-
-if TYPE_CHECKING:
-    from stallwatch.watchdog import Watchdog
 
 RECOVERY_FIRST = 2.0  # a process that recovers from a deadlock reports it too, within this time
 ASK_AT_ONCE = 50  # findings in one look for which stacks are asked for
 
 
-class _MirroredCase(Case):
-    def outcome(self) -> str:
-        """A store doesn't say how a run ended."""
-        return "The run has ended." if self.run and self.run.closed else "Work has resumed."
-
-
-class ConfirmedCases(Cases):
+class ConfirmedCases:
     """Takes findings on mirrored runs. One opens a case only once its processes bear it out."""
 
-    def __init__(self, watchdog: Watchdog, store: Store, me: str) -> None:
-        super().__init__(watchdog)
+    def __init__(self, cases: Cases, store: Store, me: str) -> None:
+        self._cases = cases
         self._store, self._me = store, me
         self.suspicions: dict[str, Suspicion] = {}
         self._findings: list[tuple[Finding, Scene]] = []
 
-    def take(self, finding: Finding, scene: Scene) -> None:  # type: ignore[override]
+    def take(self, finding: Finding, scene: Scene) -> None:
         self._findings.append((finding, scene))
 
     def settle(self, now: float) -> None:
@@ -57,7 +47,7 @@ class ConfirmedCases(Cases):
         for finding, scene in findings:
             if finding.run is None:
                 continue
-            mirror: Mirror = finding.run.notes
+            mirror = mirror_of(finding.run)
             sources = mirror.sources(finding.steps or [finding.run])
             if finding.kind == "deadlock" and len(sources) == 1:
                 continue  # that process has seen it first
@@ -96,12 +86,4 @@ class ConfirmedCases(Cases):
         culprits = finding.culprits or reports.culprits(finding, scene, replies)
         finding = replace(finding, culprits=culprits, advice=finding.advice or advice)
         pid = next(iter(sources.values())).card.pid
-        case = _MirroredCase(
-            self._watchdog, replace(diagnose(finding, scene), id=key, pid=pid), finding, scene.now
-        )
-        case.findings.append(finding)
-        self.open.append(case)
-        run.cases += (case,)
-        for step in finding.steps:
-            step.case = case
-        self._watchdog.publish(case.incident)
+        self._cases.open_with(replace(diagnose(finding, scene), id=key, pid=pid), finding)

@@ -1,21 +1,21 @@
-"""The monitor: a watchdog whose runs are mirror images of those in a store."""
+"""The monitor: an engine whose runs are mirror images of those in a store."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import Any, Self
 
-from stallwatch.detectors.exit_hang import ExitHang
-from stallwatch.detectors.inferred import InferredDeadlocks
-from stallwatch.detectors.scene import Scene
+from stallwatch.detectors import deadlock, stall
+from stallwatch.engine.cases import Cases
+from stallwatch.engine.engine import Engine
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
-from stallwatch.model.settings import variable
+from stallwatch.model.settings import Settings, variable
 from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases
@@ -23,50 +23,55 @@ from stallwatch.monitor.losses import Losses
 from stallwatch.monitor.orphans import Orphans
 from stallwatch.store.base import StoreError
 from stallwatch.store.member import Member
-from stallwatch.store.mirror import Mirror, Part
+from stallwatch.store.mirror import Mirror, Part, record_of
 from stallwatch.store.picture import Picture, Process, RunKey, run_key
 from stallwatch.store.records import Card
 from stallwatch.store.urls import open_store
-from stallwatch.tracking.runs import Run
-from stallwatch.watchdog import Watchdog
+from stallwatch.tracking.steps import Run
+from stallwatch.watchdog import built_in
 
 POLL = 0.2
 LONGEST_STEP = 2.0  # of the clock, in one poll: any more is time in which nothing was watched
 
 
-class Monitor(Watchdog):
+class Monitor:
     """Takes a `Watchdog`'s settings. It reports and never recovers, which is for each process."""
 
-    cases: ConfirmedCases
-
-    def __init__(self, store: str, **settings: Any) -> None:
+    def __init__(
+        self,
+        store: str,
+        *,
+        on_incident: Callable[[Incident], object] | None = None,
+        plugins: Iterable[object] = (),
+        **given: Any,
+    ) -> None:
         self.store = open_store(store)
         self._now, self._polled = 0.0, time.monotonic()
-        super().__init__(**settings, store="", on_stall="alert", clock=lambda: self._now)
-        self.member = Member(self.store, self)
+        self._progressed = -inf
+        self.settings = settings = _settings(given)
+        self.engine = engine = Engine(
+            settings,
+            {
+                deadlock.detect: "the detector of declared deadlocks",
+                stall.detect: "the stall timer",
+            },
+            [*built_in(settings, on_incident), *plugins],
+            owner=self,
+            clock=lambda: self._now,
+        )
+        self.member = Member(self.store, engine)
         self.member.card.monitor = True
-        # Only limits that the monitor was given count: a default must overrule nobody's choice.
-        limits: dict[str, Any] = {"model_patience": None}
-        for name in ("stall_after", "silent_after"):
-            if settings.get(name) is not None or os.environ.get(variable(name), "").strip():
-                break
-            limits[name] = inf
-        self.settings = replace(self.settings, **limits)
-        for plugin in self.plugins.manager.get_plugins():
-            if isinstance(plugin, InferredDeadlocks | ExitHang):  # they read this process's stacks
-                self.plugins.manager.unregister(plugin)
-        self.cases = ConfirmedCases(self, self.store, self.member.id)
-        self.picture = Picture(self.store, self.clock)
+        self._outbox = Outbox(self.member, engine.publish, engine.clock)
+        # Its own, since an incident goes out only if no other monitor has claimed it.
+        self._cases = Cases(engine.clock, self._outbox.add, engine.isolation, engine.plugins)
+        self._confirmed = ConfirmedCases(self._cases, self.store, self.member.id)
+        self.picture = Picture(self.store, engine.clock)
         self._mirrors: dict[RunKey, Mirror] = {}
         self._losses = Losses(self.picture, self._describe)
         self._orphans = Orphans(self.picture, self.member.card)
-        self._outbox = Outbox(self.member, super().publish, self.clock)
-
-    def _starts_at_once(self) -> bool:
-        return False  # the ping's thread would meet a monitor that is half made
 
     def serve(self, until: Callable[[], object]) -> None:
-        self.start()
+        self.engine.start()
         while not until():
             with guarded("polling the store"):
                 self.poll()
@@ -90,30 +95,28 @@ class Monitor(Watchdog):
             self.picture.refresh()
             self._follow()
             for incident in self._losses.check():
-                self.publish(incident)
-            self.look()
-            self.cases.settle(self._now)
-            for incident in self._orphans.check(self._outbox.open, self.cases.suspicions):
+                self._outbox.add(incident)
+            self.engine.look(take=self._confirmed.take)
+            with self.engine.isolation.alone():
+                self._cases.resolve(self._now)
+            self._confirmed.settle(self._now)
+            for incident in self._orphans.check(self._outbox.open, self._confirmed.suspicions):
                 self._outbox.adopt(incident)
             self._outbox.flush()
         except StoreError as error:
             member.failed(error, "no process counts as lost meanwhile", since=began)
+        # A monitor that can't see the store can't vouch for an idle fleet.
+        live = (each for each in self.picture.processes.values() if not each.lapsed)
+        self.engine.busy_elsewhere = member.down_since is not None or any(p.runs for p in live)
 
-    @property
-    def last_progress(self) -> float:
-        return self._last_progress
+    def __enter__(self) -> Self:
+        return self
 
-    @property
-    def busy(self) -> bool:
-        """A monitor that can't see the store can't vouch for an idle fleet."""
-        live = (p for p in list(self.picture.processes.values()) if not p.lapsed)
-        return self.member.down_since is not None or any(process.runs for process in live)
-
-    def publish(self, incident: Incident) -> None:
-        self._outbox.add(incident)
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def close(self, timeout: float = 10.0) -> None:
-        super().close(timeout)
+        self.engine.close(timeout)
         if self.member.has_incidents and self.member.down_since is None:
             with suppress(StoreError):
                 self.member.write({})  # what is open now is for the next monitor to resolve
@@ -127,19 +130,20 @@ class Monitor(Watchdog):
             parts = self._parts(key, mirror)
             self._note_progress(self.picture.runs.get(key, {}).values())
             if mirror is None and self._needs_a_look(parts.values()):
-                mirror = self._mirrors[key] = Mirror(self, next(iter(parts.values())).record)
-                self.runs[mirror.run] = None
+                mirror = self._mirrors[key] = Mirror(self.engine, next(iter(parts.values())).record)
+                self.engine.runs[mirror.run] = None
             if mirror is not None:
                 mirror.show(parts)
                 self._take_in(mirror, mirror.run)
                 if not parts:
-                    del self._mirrors[key], self.runs[mirror.run]
+                    del self._mirrors[key], self.engine.runs[mirror.run]
 
     def _note_progress(self, parts: Collection[Part]) -> None:
         """For `ping_url`. A run that has ended counts, and the jitter of an offset doesn't."""
         moved = max((record.moved + source.offset for source, record in parts), default=self._now)
-        if moved > self._last_progress + LONGEST_STEP:
-            self._last_progress = moved
+        if moved > self._progressed + LONGEST_STEP:
+            self._progressed = moved
+            self.engine.note_progress(moved)
 
     def _parts(self, key: RunKey, mirror: Mirror | None) -> dict[tuple[str, str], Part]:
         """A lost process would stand in the way of the run's next attempt, so it is left out
@@ -161,7 +165,7 @@ class Monitor(Watchdog):
         mine = {key: self._is_stricter(part.source.card) for key, part in mirror.parts.items()}
         for step in run.steps:
             if step is not run and step.case is None:
-                theirs = step.notes.budget is not None or step.notes.reported
+                theirs = record_of(step).budget is not None or record_of(step).reported
                 step.pauses |= theirs or not mine[mirror.places[step][:2]]
         roots = [record.steps[0] for _, record in mirror.parts.values()]
         theirs = not all(mine.values()) or any(root.reported or root.budget for root in roots)
@@ -182,6 +186,16 @@ class Monitor(Watchdog):
         mirrors = []
         for key in dict.fromkeys(run_key(process, record) for record in process.runs.values()):
             parts = self.picture.runs[key]
-            mirrors.append(Mirror(self, next(iter(parts.values())).record))
+            mirrors.append(Mirror(self.engine, next(iter(parts.values())).record))
             mirrors[-1].show(parts)
-        return reports.loss(process, mirrors, Scene(self, []))
+        return reports.loss(process, mirrors, self.engine.scene())
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    """Only limits that the monitor was given count: a default must overrule nobody's choice."""
+    limits: dict[str, Any] = {"model_patience": None}
+    for name in ("stall_after", "silent_after"):
+        if given.get(name) is not None or os.environ.get(variable(name), "").strip():
+            break
+        limits[name] = inf
+    return replace(Settings.load(**given, store="", on_stall="alert"), **limits)

@@ -11,8 +11,10 @@ import psutil
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.diagnosis.incidents import MAX_CULPRITS, diagnose
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import Culprit, Incident, plain
-from stallwatch.store.mirror import Mirror, digest
+from stallwatch.model.fields import Culprit
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
+from stallwatch.store.mirror import Mirror, digest, mirror_of
 from stallwatch.store.picture import Process
 from stallwatch.store.records import Card, Reply, storable
 from stallwatch.tracking.steps import Step
@@ -41,7 +43,7 @@ def culprits(finding: Finding, scene: Scene, replies: Iterable[Reply]) -> list[C
     }
     found = []
     for step in finding.steps:
-        mirror: Mirror = step.run.notes
+        mirror = mirror_of(step)
         source = next(iter(mirror.sources([step]).values()))
         culprit = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3))
         culprit = replace(told.get((source.id, *culprit.path[1:]), culprit), path=culprit.path)

@@ -6,7 +6,7 @@ import os
 import time
 from typing import Literal, NamedTuple
 
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 from stallwatch.store.picture import Picture, Process
 from stallwatch.store.records import Reply, Request, encode, storable
 

@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 from stallwatch.monitor.overview import Data
 
 STEPS_ON_SCREEN = 4  # of one run

@@ -6,39 +6,48 @@ that is blocked has to be woken as well.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stallwatch.cpython.patches import Patch, replaced
 from stallwatch.model.errors import Interrupted
-from stallwatch.tracking.steps import CURRENT
-
-if TYPE_CHECKING:
-    from stallwatch.recovery.orders import Order
-    from stallwatch.tracking.steps import Step
+from stallwatch.recovery.orders import Order
+from stallwatch.tracking.steps import CURRENT, Step
 
 SLICE = 0.25
 
 _wake_signal: int | None = None
-_prepared = False
 
 
-def prepare(*, recovering: bool) -> None:
-    global _wake_signal, _prepared
-    if recovering and not isinstance(time.sleep, _Sleep):
-        time.sleep = _Sleep()
-    if _prepared or threading.current_thread() is not threading.main_thread():
-        return
-    _prepared = True
+def prepare(holder: object, *, recovering: bool) -> None:
+    if recovering:
+        _sliced_sleep.hold(holder)
+    if threading.current_thread() is threading.main_thread():
+        _signal_handler.hold(holder)
+
+
+@contextmanager
+def _handling_a_signal() -> Iterator[None]:
+    global _wake_signal
     last = getattr(signal, "SIGRTMAX", 0)
-    for number in (last - 3, last - 4, getattr(signal, "SIGURG", 0)):
-        if number > 0 and signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, _woken)
-            _wake_signal = number
-            return
+    numbers = (n for n in (last - 3, last - 4, getattr(signal, "SIGURG", 0)) if n > 0)
+    free = next((n for n in numbers if signal.getsignal(n) in (signal.SIG_DFL, _woken)), None)
+    if (_wake_signal := free) is not None:
+        signal.signal(_wake_signal, _woken)
+    yield
+    if can_signal(threading.get_ident()) and free is not None:  # only the main thread may undo it
+        signal.signal(free, signal.SIG_DFL)
+
+
+_signal_handler = Patch(_handling_a_signal)
+_sliced_sleep = Patch(lambda: replaced(time, "sleep", _Sleep()))
 
 
 def _woken(number: int, frame: FrameType | None) -> None:
@@ -60,8 +69,6 @@ def queue_exception(
     order: Order, step: Step, thread: int, anchor: FrameType | None, place: int
 ) -> bool:
     """False if the step has ended, or if the frame `anchor` is no longer at `place`."""
-    import ctypes
-
     send = ctypes.pythonapi.PyThreadState_SetAsyncExc
     ident, kind, lineage = (
         ctypes.c_ulong(thread),
@@ -87,7 +94,7 @@ class _Sleep:
     def __call__(self, seconds: Any, /) -> None:
         step = CURRENT.get()
         long = type(seconds) in (int, float) and seconds > SLICE
-        if long and step is not None and step.run.watchdog.settings.on_stall.recovers:
+        if long and step is not None and step.run.host.settings.on_stall.recovers:
             end = time.monotonic() + seconds
             while (seconds := end - time.monotonic()) > SLICE:
                 self._sleep(SLICE)

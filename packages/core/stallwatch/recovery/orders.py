@@ -8,23 +8,30 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from stallwatch.model.errors import Interrupted
+from stallwatch.model.incident import Incident
 from stallwatch.tracking.fingerprint import State
+from stallwatch.tracking.steps import Job, Run, Step
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.engine.cases import Case
-    from stallwatch.model.incident import Incident
-    from stallwatch.tracking.steps import Step
-
-Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 # How many times we have cancelled a task, and how many cancellations it had from others before.
 _cancelled: weakref.WeakKeyDictionary[asyncio.Task[Any], tuple[int, int]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+class Case(Protocol):
+    """An open incident, as recovery sees it."""
+
+    incident: Incident
+    run: Run | None
+    orders: list[Order]
+
+    def note(self, action: str) -> None: ...
+    def retract(self, action: str) -> None: ...
+    def escalate(self, why: str) -> None: ...
 
 
 class Order:

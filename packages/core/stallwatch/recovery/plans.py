@@ -2,61 +2,56 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from stallwatch.cpython.frames import function_of
-from stallwatch.recovery.orders import Order
+from stallwatch.model.policy import Recover
+from stallwatch.recovery.orders import Case, Order
+from stallwatch.recovery.reach import can_interrupt
+from stallwatch.stacks.look import Look
+from stallwatch.stacks.trail import trail_of
+from stallwatch.tracking.finding import Finding
+from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.engine.cases import Case
-    from stallwatch.model.policy import Recover
-    from stallwatch.tracking.runs import Run
-    from stallwatch.tracking.steps import Step
 
 # Functions that a framework runs in a node's step once its body has returned. Adapters add these.
 AFTER_THE_WORK: set[str] = set()
 
 
-def for_finding(case: Case, finding: Finding, scene: Scene) -> list[Order]:
-    policies, run = scene.settings.on_stall, finding.run
+def for_finding(case: Case, finding: Finding, look: Look) -> list[Order]:
+    policies, run = look.settings.on_stall, finding.run
     if run is None or run.closed:
         return []
     if finding.remedy == "run":
         concerned = [*finding.victims, *finding.steps] or [run]
         named = (name for culprit in finding.culprits for name in reversed(culprit.path))
         own = [policies.by_name[name] for name in named if name in policies.by_name]
-        return [abort(case, run)] if any(own or map(policies.of, concerned)) else []
-    steps = [step for step in finding.steps if not step.closed and policies.of(step)]
+        return [abort(case, run)] if any(own or (policies.of(s.names()) for s in concerned)) else []
+    steps = [step for step in finding.steps if not step.closed and policies.of(step.names())]
     if finding.remedy == "one" and steps:
-        from stallwatch.recovery.reach import can_interrupt
-
-        victims = [s for s in finding.victims if s in steps and can_interrupt(s, scene.stacks)]
+        victims = [s for s in finding.victims if s in steps and can_interrupt(s, look.stacks)]
         # Where the stopped attempt can't let go of what it holds, a second would be stuck too.
         for victim in victims:
-            if order := _recovery(case, victim, policies.of(victim)):
+            if order := _recovery(case, victim, policies.of(victim.names())):
                 return [order]
             if victim.attempts:
                 break
-        return [_give_up(case, (victims or steps)[0], policies.of(steps[0]))]
+        return [_give_up(case, (victims or steps)[0], policies.of(steps[0].names()))]
     orders: dict[Step, Order] = {}
     for step in steps:
         order = (
-            None if _has_done_its_work(step, scene) else _recovery(case, step, policies.of(step))
+            None
+            if _has_done_its_work(step, look)
+            else _recovery(case, step, policies.of(step.names()))
         )
         if step.closed:  # it has finished meanwhile
             continue
         if order is None:
-            return [_give_up(case, step, policies.of(step))]
+            return [_give_up(case, step, policies.of(step.names()))]
         orders.setdefault(order.target, order)
     return list(orders.values())
 
 
-def _has_done_its_work(step: Step, scene: Scene) -> bool:
-    from stallwatch.diagnosis.trail import trail_of
-
-    trail = trail_of(step, scene.stacks) if step.kind == "node" else ()
+def _has_done_its_work(step: Step, look: Look) -> bool:
+    trail = trail_of(step, look.stacks) if step.kind == "node" else ()
     return any(function_of(frame) in AFTER_THE_WORK for each in trail for frame in each.frames)
 
 

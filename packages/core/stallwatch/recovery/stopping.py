@@ -7,17 +7,14 @@ turn only if they then go on waiting.
 from __future__ import annotations
 
 from math import inf
-from typing import TYPE_CHECKING
 
 from stallwatch.model.guard import guarded
-from stallwatch.recovery import plans, strikes
+from stallwatch.recovery import plans, reach, strikes, threads
+from stallwatch.recovery.orders import Order
 from stallwatch.recovery.strikes import MISSES, Pressure
+from stallwatch.stacks.look import Look
+from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.detectors.scene import Scene
-    from stallwatch.recovery.orders import Order
-    from stallwatch.tracking.steps import Step
 
 GRACE = 0.25  # for a step that is moving to stop at its next hook, not amid its framework's code
 UNWIND = 0.5  # for a parent to pass an exception on
@@ -36,39 +33,39 @@ class Stopper:
             for step in list(order.target.run.steps):
                 step.order = order
 
-    def advance(self, scene: Scene) -> None:
+    def advance(self, look: Look) -> None:
         for order in list(self.orders):
             going = False
             with guarded("stopping a step"):
-                going = self._advance(order, scene)
+                going = self._advance(order, look)
             if not going:
                 del self.orders[order]
 
-    def _advance(self, order: Order, scene: Scene) -> bool:
+    def _advance(self, order: Order, look: Look) -> bool:
         if not order.fired and (order.culprit.closed or order.culprit.case is None):
             order.withdrawn = True  # it has come round by itself
             for step in order.members:
                 if step.order is order and not order.fired:
                     step.order = None
             return False
-        parents = self._enlist(order, scene)
+        parents = self._enlist(order, look)
         steps = [step for step in order.members if step.order is order and not step.closed]
         grace = GRACE if order.plan == "abort" else 0.0
         for step in steps:
             pressure = self.orders[order].setdefault(step, Pressure(step.alive + grace))
             if step in parents or step.parked:
-                pressure.due = max(pressure.due, scene.now + UNWIND)
-            elif scene.now >= pressure.due and step.order is order and not step.closed:
-                self._press(order, step, pressure, scene)
+                pressure.due = max(pressure.due, look.now + UNWIND)
+            elif look.now >= pressure.due and step.order is order and not step.closed:
+                self._press(order, step, pressure, look)
         return bool(steps) and not (order.target.run.closed and all(s.parked for s in steps))
 
-    def _enlist(self, order: Order, scene: Scene) -> set[Step]:
+    def _enlist(self, order: Order, look: Look) -> set[Step]:
         """Put the order on all that is open inside its target. Returns those that have children."""
         parents: set[Step] = set()
-        inner = [run for run in list(scene.watchdog.runs) if run.outer is not None]
+        inner = [run for run in list(look.open_runs) if run.outer is not None]
         tops = [order.target] if order.restarted is None else list(order.members)[1:]
         for top in tops:
-            tree = scene.tree(top.run)
+            tree = look.tree(top.run)
             for step in tree.below(top) if not top.closed else ():
                 nested = [run for run in inner if run.outer is step]
                 tops += nested
@@ -80,37 +77,35 @@ class Stopper:
                     step.order = order
         return parents
 
-    def _press(self, order: Order, step: Step, pressure: Pressure, scene: Scene) -> None:
-        from stallwatch.recovery import reach, threads
-
-        workers = reach.workers_of(step, scene.stacks)
+    def _press(self, order: Order, step: Step, pressure: Pressure, look: Look) -> None:
+        workers = reach.workers_of(step, look.stacks)
         running = reach.threads_among(workers)
         stubborn = [
             each
             for each in running
             if pressure.tries >= TRIES or pressure.unwoken.get(each.thread or 0) == each.frames[-1]
         ]
-        pressure.due = scene.now + CLEAN_UP
+        pressure.due = look.now + CLEAN_UP
         if not workers:  # an adapter opened it for work that hasn't started
             order.strike(step)
             threads.let_go(step)
         elif stubborn:
-            pressure.due = scene.now + UNWIND
+            pressure.due = look.now + UNWIND
             for sighting in stubborn:
-                if not threads.abandon(order, step, sighting, scene.stacks):
+                if not threads.abandon(order, step, sighting, look.stacks):
                     pressure.due = inf
                 if order.plan != "abort" and step.run.order is None and order.stranded:
                     self.add(plans.abort(order.case, step.run))
         elif running:
             if not sum(strikes.interrupt_thread(order, step, each, pressure) for each in running):
-                pressure.due, pressure.misses = scene.now, pressure.misses + 1
+                pressure.due, pressure.misses = look.now, pressure.misses + 1
                 if pressure.misses == MISSES:
                     name = label(step.name, step.agent)
                     order.case.escalate(f"{name} is still running: no interrupt has reached it.")
                 return
-            pressure.due = scene.now + (WAKE if pressure.unwoken else CLEAN_UP)
+            pressure.due = look.now + (WAKE if pressure.unwoken else CLEAN_UP)
         elif step.task is not None and pressure.tries <= TRIES:
-            strikes.cancel_task(order, step, workers, scene.stacks)
+            strikes.cancel_task(order, step, workers, look.stacks)
         else:
             pressure.due = inf
             why = (

@@ -7,18 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from stallwatch.cpython.frames import function_of, is_a, is_importing, is_ours, stack_of, top_frames
 from stallwatch.model.guard import guarded
 from stallwatch.recovery import interrupts
+from stallwatch.recovery.orders import Order
+from stallwatch.stacks.blocks import Sighting
+from stallwatch.stacks.snapshot import Snapshot
+from stallwatch.stacks.threads import LOOP_CALLBACK, POOL_JOB, SLICED_SLEEP
+from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.recovery.orders import Order
-    from stallwatch.stacks.blocks import Sighting
-    from stallwatch.stacks.snapshot import Snapshot
-    from stallwatch.tracking.steps import Step
 
 MISSES = 50
 
@@ -59,8 +57,6 @@ def cancel_task(order: Order, step: Step, workers: list[Sighting], stacks: Snaps
 
 def interrupt_thread(order: Order, step: Step, sighting: Sighting, pressure: Pressure) -> bool:
     """False if this is no safe moment."""
-    from stallwatch.stacks.threads import LOOP_CALLBACK, POOL_JOB, SLICED_SLEEP
-
     thread = sighting.thread or 0
     # A thread that the step only borrows must still be on the job or callback that was seen.
     borrowed = thread != step.thread or step.task is not None

@@ -9,28 +9,23 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
-import weakref
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stallwatch.cpython.frames import function_of, innermost_own_line, is_ours, local, module_of
+from stallwatch.cpython.threads import abandoned, holding_exit
 from stallwatch.model.guard import guarded
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import CURRENT, Step
+from stallwatch.recovery.orders import Order
+from stallwatch.stacks.blocks import Sighting
+from stallwatch.stacks.futures import PoolJob
+from stallwatch.stacks.snapshot import Snapshot
+from stallwatch.tracking.steps import CURRENT, Run, Step
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.recovery.orders import Order
-    from stallwatch.stacks.blocks import Sighting
-    from stallwatch.stacks.futures import PoolJob
-    from stallwatch.stacks.snapshot import Snapshot
 
 # Modules that hand a step's result on to a pool's future as it is. Adapters add to these.
 PASS_THROUGH: set[str] = set()
-
-_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def let_go(step: Step) -> None:
@@ -56,7 +51,7 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
     order.strike(step)
     case.retract(f"interrupted {name}")
     if thread is not None and thread is not threading.main_thread():
-        _abandoned.add(thread)
+        abandoned.add(thread)
     if thread is None or (job is None and not futures and (on_loop or step.run in lost)):
         case.escalate(running)
         return False
@@ -96,7 +91,7 @@ def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> S
 def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) -> None:
     run = step.run
     if step.parent is None:
-        twin: Step = run.watchdog.run(step.name, id=run.id if run.shared else None)
+        twin: Step = Run(run.host, step.name, run.id if run.shared else None)
         order.case.run = twin.run
     else:
         twin = Step(step.name, step.parent, step.kind, step.agent)
@@ -155,11 +150,5 @@ def _join_the_rest() -> None:
 
 
 def release_abandoned() -> None:
-    for thread in list(_abandoned):
+    for thread in list(abandoned):
         _release(thread)
-
-
-def holding_exit() -> list[threading.Thread]:
-    """The threads that the process will wait for."""
-    others = (t for t in threading.enumerate() if t is not threading.main_thread())
-    return [t for t in others if not t.daemon and t not in _abandoned and t.is_alive()]

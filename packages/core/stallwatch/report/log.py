@@ -9,7 +9,9 @@ from datetime import datetime
 
 import msgspec
 
-from stallwatch.model.incident import FORMAT_VERSION, Incident, plain
+from stallwatch.model.fields import FORMAT_VERSION
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
 
 MAX_LINE = 16_000_000  # characters
 MAX_PROBLEMS = 5  # further ones are only counted

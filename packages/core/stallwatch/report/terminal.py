@@ -11,7 +11,7 @@ import click
 
 from stallwatch.model import text
 from stallwatch.model.durations import spoken
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 from stallwatch.report.log import Entry
 
 MAX_WIDTH = 2000

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from stallwatch.stacks.blocks import Block
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "cmd.exe")
@@ -32,8 +34,6 @@ def processes_block(pids: list[int], timeout: object = None) -> Block:
 
 def kernel_block(native_id: int | None) -> Block | None:
     """On Linux, a wait for a child or on its pipe, whichever way the line was written."""
-    import psutil
-
     with suppress(OSError, ValueError, psutil.Error):
         call, first, *_ = Path(f"/proc/self/task/{native_id}/syscall").read_text().split()
         number = int(first, 16)
@@ -46,8 +46,6 @@ def kernel_block(native_id: int | None) -> Block | None:
 
 def _waiting_on(pid: int) -> str:
     """The name is the system's, since a command line is free to hold secrets anywhere."""
-    import psutil
-
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
@@ -70,8 +68,6 @@ def _writers(descriptors: list[int]) -> list[int]:
 
 
 def kill_trees(pids: Iterable[int]) -> None:
-    import psutil
-
     for pid in pids:
         with suppress(psutil.Error):
             root = psutil.Process(pid)

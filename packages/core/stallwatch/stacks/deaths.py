@@ -12,13 +12,15 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from stallwatch.cpython.frames import is_a, is_users, line_of
+from stallwatch.cpython.patches import Patch, replaced
 from stallwatch.model.guard import guarded
-from stallwatch.model.incident import plain
+from stallwatch.model.names import plain
 
 REMEMBERED = 64
 MAX_REACH = 500
@@ -32,7 +34,8 @@ class Death(NamedTuple):
 _deaths: deque[Death] = deque(maxlen=REMEMBERED)
 
 
-def start_recording() -> None:
+@contextmanager
+def _recording() -> Iterator[None]:
     """A dead thread, or a task that nobody holds, leaves no trace but its report."""
     previous = threading.excepthook
 
@@ -48,8 +51,13 @@ def start_recording() -> None:
                 _deaths.append(_death("a task", record.exc_info[1]))
         return True
 
-    threading.excepthook = excepthook
     logging.getLogger("asyncio").addFilter(note_task)
+    with replaced(threading, "excepthook", excepthook):
+        yield
+    logging.getLogger("asyncio").removeFilter(note_task)
+
+
+recording = Patch(_recording)
 
 
 def dead_producer(subject: object, frames: list[FrameType]) -> str | None:

@@ -12,15 +12,14 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.cpython.frames import function_of, is_a, local, stack_of, top_frames
-from stallwatch.model.guard import log
+from stallwatch.model.guard import described, log
 from stallwatch.model.lazy import lazy
 from stallwatch.stacks import deaths, futures, locks, tasks
 from stallwatch.stacks.blocks import Actor, Block, Sighting
 from stallwatch.stacks.children import kernel_block
 from stallwatch.stacks.source import mentions
 from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, native_id, read_thread
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import CURRENT, Step
+from stallwatch.tracking.steps import CURRENT, Run, Step
 
 SECOND_GLANCE = 0.05
 
@@ -43,9 +42,9 @@ class Snapshot:
             self._seen[actor] = sighting = Sighting(actor)
             try:
                 self._read(sighting)
-            except Exception:
+            except Exception as error:
                 # The program goes on while it is read, so now and then something has just gone.
-                log.debug("stallwatch: could not read a stack", exc_info=True)
+                log.debug("stallwatch: could not read a stack: %s", described(error))
                 sighting.block = Block()
         return self._seen[actor]
 

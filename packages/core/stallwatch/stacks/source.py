@@ -6,6 +6,7 @@ A blocking function written in C leaves no frame, so the line that calls it is a
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
+
+import executing
 
 from stallwatch.cpython.frames import is_a
 
@@ -30,8 +33,6 @@ class Site(NamedTuple):
 
 
 def site_of(frame: FrameType) -> Site | None:
-    import executing
-
     node: Any = executing.Source.executing(frame).node
     if isinstance(node, ast.Call):
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
@@ -68,14 +69,10 @@ def held_by(frame: FrameType) -> Iterator[Any]:
 
 
 def mentions(frame: FrameType, text: str) -> bool:
-    import executing
-
     return text in executing.Source.for_frame(frame).text
 
 
 def _statements(frame: FrameType) -> list[Any]:
-    import executing
-
     found = executing.Source.for_frame(frame).statements_at_line(frame.f_lineno or 0)
     return sorted(found, key=lambda statement: statement.col_offset)
 
@@ -109,8 +106,6 @@ def _entering(statement: ast.With | ast.AsyncWith, frame: FrameType) -> ast.with
 
 @lru_cache(maxsize=1024)
 def _end_of_context(code: CodeType, offset: int) -> tuple[int | None, int | None] | None:
-    import dis
-
     before = [each for each in dis.get_instructions(code) if each.offset <= offset][::-1]
     awaiting = {"YIELD_VALUE", "SEND", "LOAD_CONST", "GET_AWAITABLE", "RESUME"}
     for index, instruction in islice(enumerate(before), 6):

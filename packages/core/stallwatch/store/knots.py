@@ -11,19 +11,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from stallwatch.detectors import deadlock, stall
 from stallwatch.detectors.scene import Finding, Scene
-from stallwatch.store.mirror import Mirror, Part, Source, Suspicion
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
-
-if TYPE_CHECKING:
-    from stallwatch.store.ledger import Entry, Ledger
-    from stallwatch.store.member import Member
-    from stallwatch.store.peers import Company, Peers
-    from stallwatch.watchdog import Watchdog
+from stallwatch.engine.engine import Engine
+from stallwatch.store.ledger import Entry, Ledger
+from stallwatch.store.member import Member
+from stallwatch.store.mirror import Mirror, Part, Source, Suspicion, record_of
+from stallwatch.store.peers import Company, Peers
+from stallwatch.tracking.steps import Step, Wait
 
 CHECK_EVERY = 0.2
 SHARE_OF_CPU = 0.02  # past it, checks get rarer
@@ -43,8 +39,8 @@ class Knots:
             if not (finding := self._found.popleft()).over():
                 yield finding
 
-    def check(self, watchdog: Watchdog) -> None:
-        now, settings, began = watchdog.clock(), watchdog.settings, time.thread_time()
+    def check(self, engine: Engine) -> None:
+        now, settings, began = engine.clock(), engine.settings, time.thread_time()
         if now < self._next:
             return
         limit = max(min(settings.stall_after, settings.silent_after), MONITOR_FIRST)
@@ -54,8 +50,8 @@ class Knots:
             entries = list(self._ledger.groups[id].values()) if company.waiting else []
             waits = (wait for entry in entries for wait in list(entry.run.waits))
             if any(min(wait.since, wait.step.run.moved) <= ripe for wait in waits):
-                mirror = self._mirror(watchdog, company, entries)
-                for finding in _rings(Scene(watchdog, [mirror.run], now=now)):
+                mirror = self._mirror(engine, company, entries)
+                for finding in _rings(Scene(now, settings, engine.runs, runs=[mirror.run])):
                     key, overdue = mirror.identity(finding, now), finding.quiet_for >= limit
                     suspicions[key] = self._judge(key, finding, mirror, entries, overdue)
                     if suspicions[key] is not None:
@@ -63,10 +59,10 @@ class Knots:
         self._suspicions = suspicions
         self._next = now + max(CHECK_EVERY, (time.thread_time() - began) / SHARE_OF_CPU)
 
-    def _mirror(self, watchdog: Watchdog, company: Company, entries: list[Entry]) -> Mirror:
+    def _mirror(self, engine: Engine, company: Company, entries: list[Entry]) -> Mirror:
         me = Source(self._member.id, self._member.card, 0.0, 0.0)
         mine = {(me.id, entry.key): Part(me, entry.record()) for entry in entries}
-        mirror = Mirror(watchdog, next(iter(mine.values())).record)
+        mirror = Mirror(engine, next(iter(mine.values())).record)
         mirror.show({**company.parts, **mine})
         return mirror
 
@@ -87,8 +83,8 @@ class Knots:
         local = self._localised(finding, mirror, entries)
         if local.run is None:
             return suspicion
-        policies = local.run.watchdog.settings.on_stall
-        recovering = any(policies.of(step) for step in local.victims or local.steps)
+        policies = local.run.host.settings.on_stall
+        recovering = any(policies.of(step.names()) for step in local.victims or local.steps)
         if recovering and (local.victims or not finding.victims or overdue):
             wanted = f"{key}:recover"
         elif overdue:
@@ -98,7 +94,7 @@ class Knots:
         if member.store.claim([wanted], member.id):
             member.store.claim([f"{key}:open", f"{key}:resolved"], member.id)
             self._found.append(local)
-            local.run.look_by(local.run.clock())
+            local.run.look_soon(local.run.clock())
         return None
 
     def _localised(self, finding: Finding, mirror: Mirror, entries: list[Entry]) -> Finding:
@@ -126,16 +122,17 @@ class Knots:
 
 def _rings(scene: Scene) -> list[Finding]:
     """Deadlocks, or else stalls of steps that wait on each other, with timeouts say."""
-    if deadlocks := list(deadlock.stallwatch_detect(scene)):
+    if deadlocks := [each for each in deadlock.detect(scene) if isinstance(each, Finding)]:
         return deadlocks
     return [
         finding
-        for finding in stall.stallwatch_detect(scene)
-        if all(_waits_for_another(step, scene) for step in finding.steps)
+        for finding in stall.detect(scene)
+        if isinstance(finding, Finding)
+        and all(_waits_for_another(step, scene) for step in finding.steps)
     ]
 
 
 def _waits_for_another(step: Step, scene: Scene) -> bool:
     tree = scene.tree(step.run)
-    waits = () if step is step.run or step.notes.reported else tree.waits.get(step, ())
+    waits = () if step is step.run or record_of(step).reported else tree.waits.get(step, ())
     return any(tree.awaited(wait) for wait in waits)

@@ -10,18 +10,13 @@ import itertools
 from collections import deque
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING
 
-from stallwatch.detectors.stall import allowances
 from stallwatch.model.guard import warn_once
 from stallwatch.store.base import Change
 from stallwatch.store.records import RunRecord, StepRecord, WaitRecord, encode, storable
+from stallwatch.tracking.limits import allowances
+from stallwatch.tracking.steps import Run, Step, Wait
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.tracking.runs import Run
-    from stallwatch.tracking.steps import Step
-    from stallwatch.tracking.waits import Wait
 
 MAX_RUNS = 50_000
 MAX_STEPS = 10_000  # of one run
@@ -74,7 +69,7 @@ class Entry:
         unlisted, records = max(len(steps) - MAX_STEPS, 0), []
         for step in steps[:MAX_STEPS]:
             parent = next((ids[each] for each in step.lineage() if each in ids), None)
-            excused, budget = allowances(step, run.watchdog.settings)
+            excused, budget = allowances(step, run.host.settings)
             own = step is not run or not inherited
             records.append(
                 StepRecord(

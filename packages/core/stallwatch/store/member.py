@@ -9,16 +9,13 @@ import time
 from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
+from stallwatch.engine.engine import Engine
 from stallwatch.model.guard import guarded, log
+from stallwatch.model.incident import Incident
 from stallwatch.store import base
 from stallwatch.store.base import Batch, Change, Receipt, Store, StoreError
 from stallwatch.store.records import Card, IncidentRecord, encode, storable
-
-if TYPE_CHECKING:
-    from stallwatch.model.incident import Incident
-    from stallwatch.watchdog import Watchdog
 
 REWRITE_EVERY = base.KEEP / 3  # so that nothing of a live process expires, or stays damaged
 MAX_INCIDENTS = 1000
@@ -27,22 +24,22 @@ SAME_OUTAGE = 60.0  # a store that fails again sooner is still in the same outag
 
 
 class Member:
-    def __init__(self, store: Store, watchdog: Watchdog) -> None:
+    def __init__(self, store: Store, engine: Engine) -> None:
         self.store = store
-        self.id = f"{watchdog.token}{os.urandom(4).hex()}"
+        self.id = f"{engine.token}{os.urandom(4).hex()}"
         self.card = Card(
             host=storable(socket.gethostname()),
             pid=os.getpid(),
             program=storable(_program()),
             clock=0.0,
             beat=0,
-            stall_after=watchdog.settings.stall_after,
-            silent_after=watchdog.settings.silent_after,
-            recovers=watchdog.settings.on_stall.recovers,
+            stall_after=engine.settings.stall_after,
+            silent_after=engine.settings.silent_after,
+            recovers=engine.settings.on_stall.recovers,
         )
         self.down_since: float | None = None
         self.in_step = False  # whether the store is known to have the table as last sent
-        self._clock = watchdog.clock
+        self._clock = engine.clock
         self._version = 0
         self.rewritten = self._failed = self._prompt_at = self._steady_since = -inf
         self._incidents: dict[str, Change] = {}  # written on a delivery thread

@@ -9,16 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from math import inf, isclose
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, cast
 
+from stallwatch.detectors.scene import Finding
+from stallwatch.engine.engine import Engine
 from stallwatch.store.records import Card, RunRecord, StepRecord
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
-
-if TYPE_CHECKING:
-    from stallwatch.detectors.scene import Finding
-    from stallwatch.watchdog import Watchdog
+from stallwatch.tracking.steps import Run, Step, Wait
 
 
 @dataclass
@@ -44,15 +40,32 @@ class Place(NamedTuple):
     id: int
 
 
-class _Detached(Step):
-    __slots__ = ()
-    detached = True
+class MirroredStep(Step):
+    __slots__ = ("detached", "record")
+    record: StepRecord
+
+
+class MirroredRun(Run):
+    __slots__ = ("mirror",)
+    mirror: Mirror
+
+    @property
+    def ending(self) -> str:
+        return "The run has ended."  # a store doesn't say how
+
+
+def mirror_of(step: Step) -> Mirror:
+    return cast(MirroredRun, step.run).mirror
+
+
+def record_of(step: Step) -> StepRecord:
+    return cast(MirroredStep, step).record
 
 
 class Mirror:
-    def __init__(self, watchdog: Watchdog, first: RunRecord) -> None:
-        self.run = Run(watchdog, first.name, first.id)
-        self.run.notes = self
+    def __init__(self, engine: Engine, first: RunRecord) -> None:
+        self.run = MirroredRun(engine, first.name, first.id)
+        self.run.mirror = self
         self.parts: Mapping[tuple[str, str], Part] = {}
         self.places: dict[Step | Wait, Place] = {}
 
@@ -98,7 +111,7 @@ class Mirror:
         if finding.kind == "deadlock":
             facts = sorted(self.places[wait] for wait in self.run.waits if wait.step in steps)
         else:
-            inner = sorted((self.places[s], s.notes.alive) for s in steps if s in self.places)
+            inner = sorted((self.places[s], record_of(s).alive) for s in steps if s in self.places)
             moved = [(key, self.parts[key].record.moved) for key in sorted(self.parts)]
             # Where the whole run has stalled, its steps may still show signs of life.
             whole_run = not inner or isclose(finding.quiet_for, now - self.run.moved)
@@ -114,12 +127,14 @@ class Mirror:
         offset: float,
     ) -> Step:
         parent = steps[told.parent]
-        image = _Detached if told.detached else Step
-        step = known if isinstance(known, Step) else image(told.name, parent, told.kind)
+        step = (
+            known if isinstance(known, MirroredStep) else MirroredStep(told.name, parent, told.kind)
+        )
         # The offset jitters from one reading to the next, which must not pass for a sign of life.
-        if step.notes is None or step.notes.alive != told.alive:
+        if step is not known or step.record.alive != told.alive:
             step.started, step.alive = told.started + offset, told.alive + offset
-        step.name, step.agent, step.parent, step.notes = told.name, told.agent, parent, told
+        step.name, step.agent, step.parent, step.record = told.name, told.agent, parent, told
+        step.detached = told.detached
         step.excused = -inf if told.excused is None else told.excused + offset
         step.parked, step.pauses = told.parked, told.paused
         self.places[step] = place

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from math import inf
-from typing import TYPE_CHECKING
 
 from stallwatch.store.base import LEASE, Group, Progress, Store
+from stallwatch.store.ledger import Ledger
 from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, Reader, RunRecord, storable
-
-if TYPE_CHECKING:
-    from stallwatch.store.ledger import Ledger
-    from stallwatch.tracking.runs import Run
+from stallwatch.tracking.steps import Run
 
 REREAD = 2.0  # no news comes of a process that dies
 JITTER = 0.05  # two readings of one time differ by about the store's latency

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.engine.engine import Engine
 from stallwatch.engine.hooks import hookimpl
+from stallwatch.model.incident import Incident
 from stallwatch.store.publisher import Publisher
 from stallwatch.store.urls import open_store
-
-if TYPE_CHECKING:
-    from stallwatch.detectors.scene import Finding, Scene
-    from stallwatch.model.incident import Incident
-    from stallwatch.model.settings import Settings
-    from stallwatch.watchdog import Watchdog
 
 
 class SharedState:
@@ -22,12 +18,12 @@ class SharedState:
         self.publisher: Publisher | None = None
 
     @hookimpl
-    def stallwatch_start(self, watchdog: Watchdog) -> None:
-        self.publisher = publisher = Publisher(self._store.again(), watchdog)
-        if watchdog.threaded:
-            publisher.start()
-            watchdog.on_first_run = publisher.sign_on
-            watchdog.on_release = publisher.note_release
+    def stallwatch_start(self, engine: Engine) -> None:
+        self.publisher = publisher = Publisher(self._store.again(), engine)
+        if engine.threaded:
+            publisher.start(engine)
+            engine.on_first_run = publisher.sign_on
+            engine.on_release = publisher.note_release
 
     @hookimpl
     def stallwatch_detect(self, scene: Scene) -> Iterable[Finding]:
@@ -45,7 +41,3 @@ class SharedState:
     def stallwatch_stop(self) -> None:
         if self.publisher is not None:
             self.publisher.stop()
-
-
-def plugins(settings: Settings) -> list[object]:
-    return [SharedState(settings.store)] if settings.store else []

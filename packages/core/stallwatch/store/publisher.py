@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING
 
-from stallwatch.engine.process import is_child
+from stallwatch.cpython.processes import is_child
+from stallwatch.engine.engine import Engine
+from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import guarded
 from stallwatch.store.base import Change, Store, StoreError
 from stallwatch.store.knots import Knots
@@ -18,10 +18,7 @@ from stallwatch.store.ledger import MAX_RUNS, Ledger
 from stallwatch.store.member import Member
 from stallwatch.store.peers import Peers
 from stallwatch.store.records import Reader, Reply, Request, encode, storable
-
-if TYPE_CHECKING:
-    from stallwatch.tracking.runs import Run
-    from stallwatch.watchdog import Watchdog
+from stallwatch.tracking.steps import Run
 
 TICK = 0.25
 BEAT = 1.0  # between writes when nothing changes, and between tries when the store is down
@@ -33,44 +30,39 @@ MAX_DUMPS = 20  # runs of one id, in one reply
 
 
 class Publisher:
-    def __init__(self, store: Store, watchdog: Watchdog) -> None:
-        self.member = Member(store, watchdog)
-        self._store, self._clock, self._runs = store, watchdog.clock, watchdog.runs
-        self._watchdog = weakref.ref(watchdog)  # one that nobody uses takes this thread with it
+    def __init__(self, store: Store, engine: Engine) -> None:
+        self.member = Member(store, engine)
+        self._store, self._clock, self._runs = store, engine.clock, engine.runs
+        self._engine = weakref.ref(engine)  # one that nobody uses takes the thread with it
         self._ledger = Ledger()
         self._peers = Peers(store, self.member.id, self._ledger)
         self.knots = Knots(self.member, self._peers, self._ledger)
         self._looked_at: set[Run] = set()
         self._ended: deque[tuple[str, float]] = deque(maxlen=MAX_RUNS)
-        self._alarm = threading.Event()
-        self._waiting: deque[threading.Event] = deque()
-        self._stopping = False
         self._latency = 0.0  # of the last write
         self._listed = False  # whether the store may hold an open run of this process
         self._written = -inf
-        self._thread = threading.Thread(target=self._run, name="stallwatch-store", daemon=True)
+        self._worker: Worker | None = None
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, engine: Engine) -> None:
+        self._worker = Worker("store", engine, self._work).start()
 
     def sign_on(self) -> None:
         """Waits for the first write, or a process that dies at once would never be missed."""
         self._await_round(SIGN_ON)
 
     def stop(self) -> None:
-        self._stopping = True
-        self._alarm.set()
-        if self._thread.is_alive():
-            self._thread.join(self._time_to_leave())
-        elif self._thread.ident is None:  # a watchdog on a clock of its own has no threads
+        if self._worker is None:  # a watchdog on a clock of its own has no threads
             self._leave()
+        else:
+            self._worker.call("stop", self._time_to_leave())
 
     def _time_to_leave(self) -> float:
         """Never none at all: a goodbye that isn't heard makes a clean exit a loss."""
-        watchdog, slow = self._watchdog(), self._latency == inf
-        if watchdog is None or self.member.down_since is not None or (slow and is_child()):
+        engine, slow = self._engine(), self._latency == inf
+        if engine is None or self.member.down_since is not None or (slow and is_child()):
             return TICK
-        return max(min(LAST_WORD, watchdog.time_to_close), TICK)
+        return max(min(LAST_WORD, engine.time_to_close), TICK)
 
     def note_look(self, runs: Iterable[Run]) -> None:
         if len(self._looked_at) < MAX_RUNS:
@@ -95,30 +87,20 @@ class Publisher:
                 self._await_round(patience)
 
     def _await_round(self, patience: float) -> None:
-        done = threading.Event()
-        self._waiting.append(done)
-        self._alarm.set()
-        if not done.wait(patience):
+        if self._worker is not None and not self._worker.call("flush", patience):
             self._latency = inf
 
-    def _run(self) -> None:
-        pause = TICK
-        while True:
-            self._alarm.wait(pause)
-            self._alarm.clear()
-            if self._stopping or self._watchdog() is None:
-                break
-            spent = time.thread_time()
-            with guarded("publishing to the store"):
-                self.round()
-            pause = min(max((time.thread_time() - spent) / SHARE_OF_CPU, TICK), BEAT)
-        with guarded("leaving the store"):
+    def _work(self, occasion: Occasion) -> float:
+        if occasion == "stop":
             self._leave()
+            return inf
+        spent = time.thread_time()
+        self.round()
+        return min(max((time.thread_time() - spent) / SHARE_OF_CPU, TICK), BEAT)
 
     def round(self) -> None:
         """Publish what has changed, and take in what the store has for this process."""
         member, began = self.member, time.monotonic()
-        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
         try:
             if member.down_since is None or began >= self._written + BEAT:
                 self._exchange(began)
@@ -131,9 +113,6 @@ class Publisher:
         except Exception:
             member.in_step = False  # changes may have been noted and not sent
             raise
-        finally:
-            for done in waiting:
-                done.set()
         if member.down_since is not None:
             self._peers.do_without(time.monotonic() - member.down_since, self._clock())
 
@@ -158,8 +137,8 @@ class Publisher:
             if request := Reader().read(body, Request):
                 self._serve(request)
         self._peers.read(receipt.news, self._clock())
-        if (watchdog := self._watchdog()) is not None:
-            self.knots.check(watchdog)
+        if (engine := self._engine()) is not None:
+            self.knots.check(engine)
 
     def _changes(self, open_runs: set[Run], urgent: list[Run]) -> dict[str, Change]:
         for _ in range(len(self._ended)):
@@ -168,15 +147,15 @@ class Publisher:
         return self._ledger.update(open_runs, urgent)
 
     def _serve(self, request: Request) -> None:
-        if (watchdog := self._watchdog()) is None:
+        if (engine := self._engine()) is None:
             return
         runs = [run for run in list(self._runs) if storable(run.id) == request.run_id]
         reply = Reply(self.member.id, bool(runs), [])
         with guarded(f"answering a request to {request.action}"):
             if request.action == "dump":
-                reply.incidents = [watchdog.diagnose(run) for run in runs[:MAX_DUMPS]]
+                reply.incidents = [engine.dump(run) for run in runs[:MAX_DUMPS]]
             elif runs:
-                reply.found = watchdog.cancel(runs[0].id)
+                reply.found = engine.cancel(runs[0].id)
         self._store.post(request.reply_to, encode(reply))
 
     def _leave(self) -> None:

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from stallwatch.model.guard import warn_once
-from stallwatch.model.incident import Incident, plain
+from stallwatch.model.incident import Incident
+from stallwatch.model.names import plain
 from stallwatch.store.base import FORMAT
 
 T = TypeVar("T")

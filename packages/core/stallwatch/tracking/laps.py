@@ -66,7 +66,7 @@ class Loop:
         run = self.scope.run
         run.loops = (*[loop for loop in run.loops if not loop.over or loop.is_owed], self)
         self.seen = run.clock()
-        run.look_by(-inf)
+        run.look_soon(-inf)
 
     @property
     def over(self) -> bool:
@@ -83,7 +83,7 @@ class Loop:
         self.seen, self.strays = self.scope.run.clock(), 0
         if before < 2 * LAPS <= laps and not self.polling:
             # On this thread, because a fast loop could be through before the watchdog wakes.
-            self.scope.run.watchdog.look_now(self.scope.run)
+            self.scope.run.host.look_now(self.scope.run)
 
 
 class Laps:

@@ -1,4 +1,4 @@
-"""Steps: all that happens on the program's own threads.
+"""Steps, the run at their root, and their declared waits: all that the program's threads do.
 
 Nothing here takes a lock, does I/O or grows with the size of the program's state. Steps only
 stamp times and set `Run.due`; the watchdog thread reads them and draws the conclusions.
@@ -10,6 +10,7 @@ surfaces inside the step that it was meant for.
 
 from __future__ import annotations
 
+import itertools
 from asyncio import Task, _get_running_loop, current_task
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -17,28 +18,66 @@ from contextvars import Context, ContextVar, Token, copy_context
 from math import inf
 from threading import get_ident
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from stallwatch.model.errors import Interrupted
+from stallwatch.model.errors import Interrupted, StallError
 from stallwatch.model.guard import fault, guarded
+from stallwatch.model.settings import Settings
 from stallwatch.tracking import laps
 from stallwatch.tracking.echo import Echo
 from stallwatch.tracking.fingerprint import unique
-
-if TYPE_CHECKING:
-    from stallwatch.engine.cases import Case
-    from stallwatch.recovery.orders import Job, Order
-    from stallwatch.tracking.runs import Run
-    from stallwatch.tracking.waits import Activity
+from stallwatch.tracking.io import Activity
 
 T = TypeVar("T")
+Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
+CONFIRM_AFTER = 0.2  # in a healthy exchange, one side starts to wait before the other has woken
 HISTORY = 32  # finished steps that a run remembers, for an incident's timeline
 
 # Exceptions that a framework raises to hand over or to pause, and that are no failures.
 CONTROL_FLOW: set[type[BaseException]] = set()
 
 CURRENT: ContextVar[Step | None] = ContextVar("stallwatch_step", default=None)
+
+_NOWHERE: frozenset[str] = frozenset()
+_serials = itertools.count(1)
+
+
+class Host(Protocol):
+    """The engine, as a run sees it."""
+
+    settings: Settings
+    clock: Callable[[], float]
+    settle: float
+    shortest_limit: float
+    token: str
+    owner: Any  # the `Watchdog`
+
+    def admit(self, run: Run) -> None: ...
+    def release(self, run: Run) -> None: ...
+    def look_by(self, when: float) -> None: ...
+    def look_now(self, run: Run) -> None: ...
+
+
+class OpenCase(Protocol):
+    """An open incident, as a detector sees it."""
+
+    kind: str
+
+    @property
+    def priority(self) -> int: ...
+
+
+class StopRequest(Protocol):
+    """Recovery's request that a step stop, as the step sees it."""
+
+    plan: str
+    fired: bool
+    struck: set[Step]
+
+    def applies(self, step: Step, error: BaseException | None) -> bool: ...
+    def error(self, step: Step) -> BaseException: ...
+    def next_job(self, step: Step, *, awaited: bool) -> Job: ...
 
 
 def current() -> Step | None:
@@ -90,8 +129,6 @@ class Step:
         "parent",
         "parked",
         "pauses",
-        "probed",
-        "probed_for",
         "rejoin",
         "replaced",
         "retryable",
@@ -141,13 +178,13 @@ class Step:
         self.task: Task[Any] | None = None
         self.context: Context | None = None
         self.pauses = self.fanning = self.attempts = self.digest = 0
-        self.excused = self.probed = self.probed_for = -inf
+        self.excused = -inf
         self.inner: str | None = None  # the last tool that it called
         self.laps: laps.Laps | None = None
         self.echo: Echo | None = None
         self.job: Job | None = None
-        self.order: Order | None = None
-        self.case: Case | None = None
+        self.order: StopRequest | None = None
+        self.case: OpenCase | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -163,6 +200,14 @@ class Step:
         """The agent, if it comes in with this step rather than with one around it."""
         return self.agent if self.parent is not None and self.agent != self.parent.agent else None
 
+    @property
+    def own_names(self) -> tuple[str, ...]:
+        return (self.name, agent) if (agent := self.own_agent) else (self.name,)
+
+    def names(self) -> Iterator[str]:
+        """The names that a setting can mean this step by: its own, then those around it."""
+        return (name for step in self.ancestry() for name in step.own_names)
+
     def lineage(self) -> Iterator[Step]:
         """This step, its parent, and so on up to the run."""
         step: Step | None = self
@@ -173,7 +218,7 @@ class Step:
     def ancestry(self) -> Iterator[Step]:
         """`lineage`, and on through the runs of this watchdog that this run is inside."""
         step: Step | None = self
-        while step is not None and step.run.watchdog is self.run.watchdog:
+        while step is not None and step.run.host is self.run.host:
             yield from step.lineage()
             step = step.run.outer
 
@@ -186,8 +231,9 @@ class Step:
         run.steps[self] = None
         if now + run.settle < run.due:
             run.look_by(now + run.settle)
-        if run.policies is not None:
-            run.policies.note_start(self)
+        if run.policies is not None and run.policies.forbids_retry(self.own_names):
+            for each in self.ancestry():
+                each.retryable = False
         if self.input is not None:
             try:
                 laps.note_start(self)
@@ -231,7 +277,7 @@ class Step:
                 run.look_by(now + run.settle)
             if not run.steps and not run.closed:  # a forked child's copy, which nothing will close
                 run.due, run.inherited = inf, True
-                run.watchdog.release(run)
+                run.host.release(run)
         self.input = self.output = self.job = self.context = self.task = self.adopt = None
         self.laps = self.echo = self.io = self.review = self.rejoin = None
 
@@ -408,3 +454,202 @@ class Step:
                 self.digest += unique()  # a person who repeats an answer is no livelock
                 run.progressed = self.excused
             run.look_by(self.excused + run.settle)
+
+
+class Run(Step):
+    """One call by the user: the root of a tree of steps. Made by `Watchdog.run`."""
+
+    __slots__ = (
+        "__weakref__",
+        "_id",
+        "_serial",
+        "awaited",
+        "called_at",
+        "cases",
+        "clock",
+        "completed",
+        "dead_ends",
+        "deadline",
+        "due",
+        "elsewhere",
+        "error_type",
+        "futures",
+        "hints",
+        "history",
+        "host",
+        "humans",
+        "idle",
+        "inherited",
+        "loops",
+        "model_time",
+        "moved",
+        "outer",
+        "policies",
+        "progressed",
+        "queue_depth",
+        "settle",
+        "steps",
+        "waits",
+    )  # fmt: skip
+
+    def __init__(self, host: Host, name: str, id: str | None) -> None:
+        self.depth, self.agent = -1, None
+        Step.__init__(self, name, self, "run")  # by name, as `super` is slow before 3.12
+        self.parent = None
+        self._id, self._serial = id, next(_serials)
+        self.host = host
+        self.clock = host.clock
+        self.settle = host.settle
+        policies = host.settings.on_stall
+        self.policies = policies if policies.by_name else None
+        self.steps: dict[Step, None] = {}  # the open ones, this run too, oldest first
+        # Name, agent, start, end, whether it failed, and what its siblings have in common.
+        self.history: list[tuple[str, str | None, float, float, bool, object]] = []
+        self.completed = self.humans = 0
+        self.model_time = 0.0
+        self.moved = -inf  # where `stall_after` counts from
+        self.progressed = -inf  # the last real progress
+        self.due = inf  # when the watchdog should look next
+        self.deadline = inf  # from when that look can't be put off, as a limit may have passed
+        self.waits: dict[Wait, None] = {}
+        self.awaited: dict[str, float] = {}  # a name waited on -> when such a step last finished
+        self.loops: tuple[laps.Loop, ...] = ()
+        self.cases: tuple[OpenCase, ...] = ()
+        self.outer: Step | None = None  # the step of another run that this one runs inside
+        self.inherited = False  # from the parent process, by a fork
+        self.elsewhere: frozenset[str] = _NOWHERE  # names open in other processes of this run
+
+        # What an adapter may add.
+        self.error_type: type[StallError] = StallError
+        self.called_at: str | None = None  # the user's line, for when no stack shows one
+        self.queue_depth: Callable[[], int] | None = None
+        self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
+        self.futures: dict[Step, Any] = {}  # a step -> the future that its end completes
+        self.idle: dict[Step, Callable[[], bool]] = {}  # a step -> "nothing can ever wake it"
+        # A step -> the detail and advice for its wait on an agent, if the adapter knows better.
+        self.hints: dict[Step, Callable[[], tuple[str, str] | None]] = {}
+
+    @property
+    def run(self) -> Run:
+        """Not stored, since a cycle would leave every finished run to the garbage collector."""
+        return self
+
+    @run.setter
+    def run(self, itself: Run) -> None:
+        pass
+
+    @property
+    def id(self) -> str:
+        """The user's own id, or one that no other run in any process has."""
+        return self._id or f"{self.host.token}-{self._serial}"
+
+    @property
+    def shared(self) -> bool:
+        """Whether the user chose the id, so that other processes may have the same run open."""
+        return self._id is not None
+
+    def step(
+        self, name: str, *, agent: str | None = None, input: object = None, kind: str = "step"
+    ) -> Step:
+        """A step of this run, inside the caller's current step if that is of this run too."""
+        parent = CURRENT.get()
+        if parent is None or parent.run is not self or (parent.closed and not parent.order):
+            parent = self
+        return Step(name, parent, kind, agent, input)
+
+    def open(self) -> Self:
+        if (outer := current()) is not None and not outer.run.inherited:
+            outer.heartbeat()
+            outer.pauses += 1  # this run is watched itself
+            self.outer = outer
+        self.moved = self.clock()
+        self.deadline = self.moved + self.host.shortest_limit
+        Step.open(self)
+        self.host.admit(self)
+        return self
+
+    def close(self, error: BaseException | None = None) -> None:
+        if not self.closed:
+            Step.close(self, error)
+            if (outer := self.outer) is not None:
+                outer.excuse()
+                outer.pauses -= 1
+                outer.run.look_by(outer.excused + outer.run.settle)
+            self.host.release(self)
+
+    def look_by(self, when: float) -> None:
+        """Have the watchdog look at this run no later than then."""
+        if when < self.due:
+            self.due = when
+            self.host.look_by(when)
+        if self.inherited and len(self.steps) > 0:
+            self.inherited = False
+            self.host.admit(self)
+
+    def look_soon(self, now: float) -> None:
+        """`look_by`, for a look that is not put off under load."""
+        self.deadline = now
+        self.look_by(now)
+
+    @property
+    def ending(self) -> str:
+        return "The run failed." if self.failed else "The run has finished."
+
+    def discount(self, seconds: float, now: float) -> None:
+        """So many seconds have passed in which the program was not allowed to run."""
+        if not self.cases:  # a time that moves on would pass for work that has resumed
+            self.moved = min(self.moved + seconds, now)
+        for wait in list(self.waits):
+            wait.since = min(wait.since + seconds, now)
+        for step in [step for step in list(self.steps) if step.case is None]:
+            step.alive = min(step.alive + seconds, now)
+            step.started = min(step.started + seconds, now)
+            if step.excused < now:
+                step.excused = min(step.excused + seconds, now)
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: the steps that are open go on only in the parent process."""
+        for step in self.steps:
+            step.parked = True
+        self.steps.clear()
+        self.waits.clear()
+        self.cases = self.loops = ()
+        self.due, self.inherited = inf, True
+
+    def note_answer(self, step: Step, now: float) -> None:
+        for name in (step.name, step.agent):
+            if name in self.awaited:
+                self.awaited[name] = now
+
+    def dead_end(self, join: str, arrived: list[str], missing: list[str]) -> None:
+        """Report a step that never ran because its join got only some of its inputs."""
+        if (join, arrived, missing) not in self.dead_ends:
+            self.dead_ends += ((join, arrived, missing),)
+            self.look_soon(-inf)
+
+
+class Wait:
+    """A step's declared wait on other steps or agents of its run. A context manager."""
+
+    __slots__ = ("any", "names", "since", "step", "timed")
+
+    since: float
+
+    def __init__(self, step: Step, names: tuple[str, ...], any: bool, timed: bool) -> None:
+        self.step, self.names, self.any, self.timed = step, names, any, timed
+
+    def __enter__(self) -> None:
+        run = self.step.run
+        self.step.heartbeat()
+        self.since = self.step.alive
+        run.waits[self] = None
+        for name in self.names:
+            run.awaited[name] = self.since
+        run.look_by(self.since + CONFIRM_AFTER)
+
+    def __exit__(self, *error: object) -> None:
+        run = self.step.run
+        self.step.alive = run.clock()
+        run.waits.pop(self, None)
+        if not run.waits:
+            run.awaited.clear()

@@ -20,8 +20,7 @@ from collections.abc import (
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
-from stallwatch.recovery.orders import Job
-from stallwatch.tracking.steps import CURRENT, Step
+from stallwatch.tracking.steps import CURRENT, Job, Step
 
 T = TypeVar("T")
 

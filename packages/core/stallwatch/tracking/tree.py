@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from stallwatch.model.incident import plain
 from stallwatch.model.lazy import lazy
-from stallwatch.tracking.runs import Run
-from stallwatch.tracking.steps import Step
-from stallwatch.tracking.waits import Wait
+from stallwatch.model.names import plain
+from stallwatch.tracking.steps import Run, Step, Wait
 
 MAX_PATH = 24
 

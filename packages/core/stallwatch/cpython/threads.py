@@ -1,0 +1,82 @@
+"""Threads, locks and a clock that stay real, whatever the program patches and whenever it does.
+
+gevent and eventlet turn threads into greenlets, which run only while the program yields. freezegun
+stops the clock. A watchdog can't depend on either, so it uses its own copies of `_thread` and
+`time`. Its threads are also left out of `threading.enumerate()`, where a program that joins or
+counts its threads would meet them.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import BuiltinImporter
+from importlib.util import module_from_spec
+from math import inf
+from typing import Any
+
+
+def _own_copy(name: str) -> Any:
+    spec = BuiltinImporter.find_spec(name)
+    assert spec is not None
+    BuiltinImporter.exec_module(module := module_from_spec(spec))
+    return module
+
+
+_thread, _time = _own_copy("_thread"), _own_copy("time")
+
+monotonic: Callable[[], float] = _time.monotonic
+sleep: Callable[[float], None] = _time.sleep
+real_ident: Callable[[], int] = _thread.get_ident
+Lock: Callable[[], threading.Lock] = _thread.allocate_lock
+RLock: Callable[[], threading.RLock] = _thread.RLock
+
+
+def start_thread(run: Callable[..., object], *args: object) -> None:
+    """Start a thread of the operating system. Like a daemon, it doesn't hold up the exit."""
+    _thread.start_new_thread(run, args)
+
+
+def unlist_thread() -> None:
+    """`logging` enters any thread that it meets in `threading.enumerate()`. Take this one out."""
+    threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+
+
+def own_cpu_clock() -> Callable[[], float]:
+    """A function with which any thread can read the calling thread's CPU time, or else 0."""
+    if not hasattr(_time, "pthread_getcpuclockid"):
+        return float
+    clock = _time.pthread_getcpuclockid(real_ident())
+    return lambda: float(_time.clock_gettime(clock))
+
+
+class Signal:
+    """Wakes one waiter, once. It runs no Python code under a lock, so a finaliser may set it."""
+
+    def __init__(self) -> None:
+        self._unset = Lock()
+        self._unset.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            self._unset.release()
+
+    def wait(self, timeout: float = inf) -> bool:
+        return self._unset.acquire(timeout=-1 if timeout == inf else max(timeout, 0.0))
+
+
+def at_main_end(call: Callable[[], None]) -> None:
+    """Call this when the main thread ends. `atexit` comes only after all other threads have."""
+    if threading.main_thread().is_alive():
+        threading._register_atexit(call)  # type: ignore[attr-defined]
+
+
+abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def holding_exit() -> list[threading.Thread]:
+    """The threads that the process will wait for."""
+    others = (t for t in threading.enumerate() if t is not threading.main_thread())
+    return [t for t in others if not t.daemon and t not in abandoned and t.is_alive()]

@@ -1,0 +1,250 @@
+"""The engine behind a watchdog: its open runs, and what each look at them does."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from math import inf
+from typing import Any
+
+from pluggy import HookImpl
+
+from stallwatch.cpython import patches
+from stallwatch.cpython.processes import is_starting_worker, is_worker
+from stallwatch.cpython.threads import RLock, monotonic
+from stallwatch.detectors.scene import Detector, Scene
+from stallwatch.engine.cases import Cases
+from stallwatch.engine.delivery import Delivery
+from stallwatch.engine.detection import Detection, Take
+from stallwatch.engine.isolation import Isolation
+from stallwatch.engine.plugins import Plugins, call, name_of
+from stallwatch.engine.scheduler import scheduler
+from stallwatch.model.guard import guarded
+from stallwatch.model.incident import Incident
+from stallwatch.model.settings import Settings
+from stallwatch.recovery import interrupts
+from stallwatch.stacks import deaths
+from stallwatch.tracking.steps import Run, current
+
+SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
+STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
+
+
+class Engine:
+    """With a `clock` of its own an engine has no thread, and looks only when `look` is called.
+
+    `owner` is what plugins get as `watchdog`. Detectors run in order, and those of plugins last.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        detectors: Mapping[Detector, str],
+        plugins: Iterable[object],
+        *,
+        owner: object,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self.settings, self.owner = settings, owner
+        self.plugins = Plugins(plugins)
+        self.clock, self.threaded = clock or monotonic, clock is None
+        self.shortest_limit = settings.shortest_limit
+        self.settle = min(SETTLE, self.shortest_limit)
+        self._detectors = dict(detectors)
+        for hook in self.plugins.implementing("stallwatch_detect"):
+            self._detectors[partial(_detect_with, hook)] = f"the plugin {name_of(hook.plugin)}"
+        self._made_in = 0 if is_starting_worker() else os.getpid()
+        self._begin()
+        self._prepare()
+
+    def _begin(self) -> None:
+        """Set up all that belongs to one process."""
+        self.token = os.urandom(4).hex()
+        self.runs: dict[Run, None] = {}
+        self.isolation = Isolation()
+        self.cases = Cases(self.clock, self.publish, self.isolation, self.plugins)
+        self._detection = Detection(self._detectors, self.isolation, paced=self.threaded)
+        self._delivery = Delivery(self.plugins)
+        # Told of each run that closes, on the run's own thread. Too hot a path for pluggy.
+        self.on_release: Callable[[Run], None] | None = None
+        self.on_first_run: Callable[[], None] | None = None
+        self.busy_elsewhere = False  # for a monitor, whose runs are in other processes
+        self._close_by = inf
+        self._last_progress = -inf
+        self._closing: deque[Run] = deque()
+        self._starting = RLock()
+        self._started = False
+
+    def _prepare(self) -> None:
+        """Make the changes to the process that `close` takes back."""
+        deaths.recording.hold(self)
+        interrupts.prepare(self, recovering=self.settings.on_stall.recovers)
+        self.plugins.call("stallwatch_prepare", engine=self)
+
+    def start(self) -> None:
+        """Start the threads. The first run does that."""
+        if self._started:
+            return
+        with self._starting:
+            if not self._started:
+                self._started = True
+                with guarded("starting the watchdog"):
+                    self._prepare()
+                    self._delivery.start()
+                    scheduler.serve(self)
+                self.plugins.call("stallwatch_start", watchdog=self.owner, engine=self)
+
+    def close(self, timeout: float) -> None:
+        if self._started:
+            self._close_by = monotonic() + timeout
+            self.flush(timeout * (1 - STOP_SHARE))
+            self._started = False
+            if not self.runs:  # one that is still open stays watched
+                scheduler.forget(self)
+            self.plugins.call("stallwatch_stop")
+            self._delivery.stop()
+        if not self.runs:
+            patches.release_all(self)
+
+    @property
+    def time_to_close(self) -> float:
+        """For a stop hook: what is left of the time that `close` was given."""
+        return max(self._close_by - monotonic(), 0.0)
+
+    def admit(self, run: Run) -> None:
+        self.runs[run] = None
+        if not self._started:
+            self.start()
+        if (on_first_run := self.on_first_run) is not None:
+            self.on_first_run = None
+            with guarded("noting the first run"):
+                on_first_run()
+        if scheduler.note_run():
+            interrupts.prepare(self, recovering=False)
+
+    def release(self, run: Run) -> None:
+        if not run.failed:
+            run.progressed = self.clock()
+        if run.progressed > self._last_progress:
+            self._last_progress = run.progressed
+        if run.loops or run.dead_ends:
+            self._closing.append(run)
+            self.look_by(-inf)
+        self.runs.pop(run, None)
+        if (on_release := self.on_release) is not None:
+            with guarded("noting the end of a run"):
+                on_release(run)
+
+    def note_progress(self, when: float) -> None:
+        self._last_progress = max(self._last_progress, when)
+
+    @property
+    def last_progress(self) -> float:
+        """When any run last made real progress, on this engine's clock."""
+        return max([self._last_progress, *(run.progressed for run in list(self.runs))])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.runs or self._closing or self.cases.pending or self.busy_elsewhere)
+
+    @property
+    def pings_when_idle(self) -> bool:
+        """A pool's idle worker must not vouch for its parent, so it doesn't inherit the setting."""
+        asked_here = self._made_in == os.getpid() and "ping_when_idle" in self.settings.given
+        return self.settings.ping_when_idle and (asked_here or not is_worker())
+
+    def look_by(self, when: float) -> None:
+        if when < scheduler.next_tick and self.threaded:
+            scheduler.wake()
+
+    def next_look(self, now: float) -> float:
+        if self._closing or self.cases.pending:
+            return -inf
+        if self._detection.allowance.left(now) <= 0:
+            return inf  # the scheduler's slowest tick is soon enough for deadlines
+        return min([run.due for run in list(self.runs)], default=inf)
+
+    def scene(self, now: float | None = None, closed: Iterable[Run] = ()) -> Scene:
+        return Scene(
+            self.clock() if now is None else now,
+            self.settings,
+            self.runs,
+            closed=list(closed),
+            leaving_since=self._leaving_since(),
+        )
+
+    def _leaving_since(self) -> tuple[float, float] | None:
+        ended = None if self.runs else scheduler.leaving_since(self)
+        return None if ended is None else (ended, max(ended, self._last_progress))
+
+    def _closing_scene(self, now: float | None = None) -> Scene:
+        return self.scene(now, (self._closing.popleft() for _ in range(len(self._closing))))
+
+    def look(self, now: float | None = None, take: Take | None = None) -> None:
+        """Run the detectors over the runs that are due, and move recoveries along."""
+        with self.isolation.alone():
+            scene = self._closing_scene(now)
+            self._detection.look(scene, list(self.runs), take or self.cases.take)
+            self.cases.recover(scene)
+            self.cases.resolve(scene.now)
+
+    def look_now(self, run: Run) -> None:
+        """From one of the run's own threads: have recovery act on the run before it goes on."""
+        if self.settings.on_stall.recovers:
+            with self.isolation.alone():
+                self._detection.look_at(scene := self.scene(), [run], self.cases.take)
+                self.cases.plan(scene)
+
+    def flush(self, timeout: float) -> bool:
+        deadline = monotonic() + timeout
+        with self.isolation.alone(timeout) as alone:
+            if alone:
+                scene = self._closing_scene()
+                runs = [run for run in list(self.runs) if run.loops or run.dead_ends]
+                self._detection.look_at(scene, runs, self.cases.take, scene.closed)
+                self.cases.plan(scene)
+                self.cases.resolve(scene.now)
+        return self._delivery.flush(deadline)
+
+    def publish(self, incident: Incident) -> None:
+        """Hand an incident to every channel. Never blocks."""
+        self.start()
+        self._delivery.send(incident)
+
+    def cancel(self, run_id: str) -> bool:
+        runs = [run for run in list(self.runs) if run.id == run_id]
+        with self.isolation.alone():
+            for run in runs:
+                self.cases.cancel(run, self.scene())
+        self.look_by(-inf)
+        return bool(runs)
+
+    def dump(self, run: Run) -> Incident:
+        """What each open step of a run is doing now. It opens no incident and alerts nobody."""
+        return self.cases.dump(run, self.scene())
+
+    def discount(self, seconds: float, now: float) -> None:
+        """So many seconds have passed in which the program was not allowed to run."""
+        for run in list(self.runs):
+            run.discount(seconds, now)
+
+    def take_over(self) -> None:
+        """The last look is stuck, and with it the next looks that it was to ask for."""
+        self.isolation.take_over()
+        for run in list(self.runs):
+            run.due = run.deadline = -inf
+
+    def after_fork(self) -> None:
+        """The parent's runs stay the parent's. One comes back if this process adds a step to it."""
+        inherited, mine = list(self.runs), current()
+        self._begin()
+        for run in inherited:
+            run.leave_to_parent()
+        if mine is not None:
+            mine.run.moved = self.clock()
+
+
+def _detect_with(hook: HookImpl, scene: Scene) -> Any:
+    return call(hook, scene=scene)

@@ -1,0 +1,21 @@
+"""How long a step may be quiet."""
+
+from __future__ import annotations
+
+from math import inf
+
+from stallwatch.model.settings import Settings
+from stallwatch.tracking.steps import Step
+
+
+def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
+    """Until when a step is meant to be quiet, and the budget that it runs under."""
+    excused = inf if step.parked else -inf
+    for each in step.lineage():
+        excused = max(excused, inf if each.pauses else each.excused)
+    names = step.names() if settings.budgets else ()
+    budget = next((settings.budgets[name] for name in names if name in settings.budgets), None)
+    io = step.io  # the step may let go of it at any moment
+    if budget is None and (step.kind == "model" if io is None else io.connected):
+        budget = settings.model_patience
+    return excused, budget
