@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import Callable
 from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
 from stallwatch.tracking.steps import Step, current
-from stallwatch.tracking.streams import aiterate, closing_stream, iterate
+from stallwatch.tracking.streams import aiterate, arelay, iterate, relay
 from stallwatch.watchdog import Watchdog, default_watchdog
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,21 +57,14 @@ def watched(
     async def acall(*args: Any, **kwargs: Any) -> Any:
         return await begin(args, kwargs).acall(fn, *args, **kwargs)
 
-    def stream(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+    def stream(read: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         step = begin(args, kwargs)
-        return (yield from iterate(step, lambda: fn(*args, **kwargs), lambda _: step.progress()))
-
-    async def astream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        step = begin(args, kwargs)
-        source = aiterate(step, lambda: fn(*args, **kwargs), lambda _: step.progress())
-        async with closing_stream(source) as items:
-            async for item in items:
-                yield item
+        return read(step, lambda: fn(*args, **kwargs), lambda _: step.progress())
 
     shells: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
         (inspect.iscoroutinefunction, acall),
-        (inspect.isasyncgenfunction, astream),
-        (inspect.isgeneratorfunction, stream),
+        (inspect.isasyncgenfunction, arelay(functools.partial(stream, aiterate))),
+        (inspect.isgeneratorfunction, relay(functools.partial(stream, iterate))),
     ]
     method = type(inner).__call__
     shell = next((shell for fits, shell in shells if fits(fn) or fits(method)), call)

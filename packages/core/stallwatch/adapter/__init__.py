@@ -1,17 +1,37 @@
-"""All that an adapter needs. An adapter translates; the core decides."""
+"""All that an adapter needs. An adapter translates; the core decides.
 
-from stallwatch.adapter.scopes import Mark, RunId, chosen, joins, scope
+`table` holds the `Adapter`, `specs` and `rows` what its table is made of, and `running` the
+wrappers that turn a spec into steps.
+"""
+
+from stallwatch.adapter.legacy import AFTER_THE_WORK, CONTROL_FLOW, PASS_THROUGH
+from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
+from stallwatch.adapter.rows import AllOrNone, Compared, Pause, Tokens
+from stallwatch.adapter.running import blocked_in, is_stopped, stopped_inside
 from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, wrap_methods
-from stallwatch.adapter.shells import Begin, as_scope, as_step, as_stream, begun, inside
+from stallwatch.adapter.specs import (
+    Entry,
+    Internal,
+    InternalStep,
+    Model,
+    Spec,
+    Tool,
+    Work,
+    call_of,
+    distinct,
+    next_try,
+    start_over,
+)
+from stallwatch.adapter.table import Adapter
+from stallwatch.adapter.wrappers import Begin, as_scope, as_step, as_stream, begun, inside
 from stallwatch.cpython.frames import innermost_own_line
 from stallwatch.model.extras import require
 from stallwatch.model.guard import fault, guarded, warn_once
-from stallwatch.recovery.plans import AFTER_THE_WORK
-from stallwatch.recovery.threads import PASS_THROUGH
+from stallwatch.tracking.calls import Call
 from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.tracking.laps import reads_as_failure
-from stallwatch.tracking.steps import CONTROL_FLOW, CURRENT, Run, Step, Wait, current
-from stallwatch.tracking.streams import aiterate, closing_stream, iterate
+from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
+from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
 __all__ = [
     "AFTER_THE_WORK",
@@ -19,36 +39,59 @@ __all__ = [
     "CURRENT",
     "PASS_THROUGH",
     "UNKNOWN",
+    "Adapter",
+    "AllOrNone",
     "Begin",
+    "Call",
+    "Compared",
+    "Entry",
+    "Internal",
+    "InternalStep",
     "Mark",
+    "Model",
+    "Pause",
     "Run",
     "RunId",
     "Seams",
+    "Spec",
     "State",
     "Step",
+    "Tags",
+    "Tokens",
+    "Tool",
     "Wait",
+    "Work",
     "Wrapper",
     "aiterate",
+    "arelay",
     "as_scope",
     "as_step",
     "as_stream",
     "begun",
+    "blocked_in",
+    "call_of",
     "chosen",
     "closing_stream",
     "compare_by",
     "current",
+    "distinct",
     "fault",
     "for_each_subclass",
     "guarded",
     "innermost_own_line",
     "inside",
+    "is_stopped",
     "iterate",
     "joins",
     "latest",
     "mark_of",
+    "next_try",
     "reads_as_failure",
+    "relay",
     "require",
     "scope",
+    "start_over",
+    "stopped_inside",
     "warn_once",
     "wrap_methods",
 ]

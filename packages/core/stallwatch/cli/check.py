@@ -109,11 +109,13 @@ def _check_frameworks() -> Iterator[bool]:
             click.echo(f"  {framework}, of unknown version")
         try:
             adapter = importlib.import_module(entry.module)
-            getattr(adapter, "probe", adapter.attach)()
+            getattr(adapter, "probe", getattr(adapter.seams, "probe", adapter.attach))()
             found: dict[str, bool] = adapter.seams.found
         except Exception as error:
             yield _verdict(False, f"{entry.module} can't attach: {error!r}", indent=4)
         else:
+            if unsupported := getattr(adapter.seams, "unsupported", None):
+                yield _verdict(False, unsupported.partition(", so")[0], indent=4)
             for place, there in found.items():
                 yield _verdict(there, place, failure="MISSING", indent=4)
 

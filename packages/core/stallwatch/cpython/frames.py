@@ -78,7 +78,12 @@ def is_ours(frame: FrameType) -> bool:
     return module.partition(".")[0] in _OUR_PACKAGES and ".demo" not in module
 
 
-_OUR_PACKAGES = {"stallwatch", "stallwatch_langgraph", "stallwatch_crewai", "stallwatch_autogen"}
+_OUR_PACKAGES = {"stallwatch"}
+
+
+def count_as_ours(package: str) -> None:
+    """An adapter's frames are never the user's, wherever it is installed."""
+    _OUR_PACKAGES.add(package.partition(".")[0])
 
 
 def is_users(frame: FrameType) -> bool:

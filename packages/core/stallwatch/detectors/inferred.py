@@ -48,7 +48,7 @@ class InferredDeadlocks:
         if quiet:
             yield from self._knots(scene, quiet)
         for run in scene.runs:
-            if run.idle:
+            if run.blocked_in:
                 yield from self._stranded(scene, run)
 
     def _choose(self, scene: Scene, run: Run, quiet: list[Step]) -> Iterator[Verdict]:
@@ -122,11 +122,13 @@ class InferredDeadlocks:
     def _stranded(self, scene: Scene, run: Run) -> Iterator[Verdict]:
         """A framework owes a result, and its adapter can tell that nothing will ever bring it."""
         children = scene.tree(run).children
-        for step, is_idle in list(run.idle.items()):
+        for call, step in list(run.blocked_in.items()):
             if step.case or step.order or step.closed or step.parked or step in children:
                 continue
+            if (idle := call.is_idle()) is None:
+                continue
             yield LookAgain(run, scene.now + max(CONFIRM, _pause(scene, step)))
-            if not is_idle():
+            if not idle:
                 self._suspects.pop(step, None)
             elif not self._confirmed(step, run.completed, scene.now):
                 yield LookAgain(run, scene.now + CONFIRM, firm=True)

@@ -43,7 +43,8 @@ def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
     culprit, advice = Culprit(path_of(step), quiet_for=round(look.now - step.alive, 3)), ""
     with guarded("reading a stack"):
         culprit, advice = _read(culprit, trail_of(step, look.stacks), look, step)
-    culprit = replace(culprit, where=culprit.where or step.run.called_at)
+    lines = (origin.called_at for origin in step.origins())
+    culprit = replace(culprit, where=culprit.where or next(filter(None, lines), None))
     tree = look.tree(step.run)
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
@@ -58,9 +59,9 @@ def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
         with guarded("describing a request"):
             if told := io.describe(look.now):
                 culprit, advice = replace(culprit, blocked_on="http", detail=told[0]), told[1]
-    if hint := step.run.hints.get(step):
+    for call in [call for call, waiter in list(step.run.blocked_in.items()) if waiter is step]:
         with guarded("asking an adapter about a wait"):
-            if told := hint():
+            if told := call.explain():
                 detail, advice = plain(told[0], MAX_DETAIL), told[1]
                 culprit = replace(culprit, blocked_on="agent", detail=detail)
     return culprit, advice or _ADVICE.get(culprit.blocked_on, _OTHERWISE)

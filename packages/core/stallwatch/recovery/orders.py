@@ -95,7 +95,7 @@ class Order:
     def error(self, step: Step) -> BaseException:
         """What to raise out of a step that ends here."""
         self.strike(step)
-        return step.run.error_type(self.case.incident) if self.plan == "abort" else Interrupted()
+        return step.error_type(self.case.incident) if self.plan == "abort" else Interrupted()
 
     def next_job(self, step: Step, *, awaited: bool) -> Job:
         """What runs in place of the attempt that was stopped. Raises if nothing does."""
@@ -109,7 +109,12 @@ class Order:
         if self.fallback is None and step.job is not None:
             return step.job
         given = step.input.value if isinstance(step.input, State) else step.input
-        arguments = (self.fallback, self.case.incident, given, step.adopt)
+        arguments = (
+            self.fallback,
+            self.case.incident,
+            given,
+            step.origin and step.origin.from_fallback,
+        )
         return (_afall_back if awaited else _fall_back), arguments, {}
 
     def restart(self, step: Step) -> None:

@@ -12,9 +12,6 @@ from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import label
 
-# Functions that a framework runs in a node's step once its body has returned. Adapters add these.
-AFTER_THE_WORK: set[str] = set()
-
 
 def for_finding(case: Case, finding: Finding, look: Look) -> list[Order]:
     policies, run = look.settings.on_stall, finding.run
@@ -51,8 +48,10 @@ def for_finding(case: Case, finding: Finding, look: Look) -> list[Order]:
 
 
 def _has_done_its_work(step: Step, look: Look) -> bool:
-    trail = trail_of(step, look.stacks) if step.kind == "node" else ()
-    return any(function_of(frame) in AFTER_THE_WORK for each in trail for frame in each.frames)
+    framework = step.origin and step.origin.framework
+    after = framework.after_the_work if framework else ()
+    trail = trail_of(step, look.stacks) if after else ()
+    return any(function_of(frame) in after for each in trail for frame in each.frames)
 
 
 def abort(case: Case, run: Run) -> Order:

@@ -24,9 +24,6 @@ from stallwatch.stacks.snapshot import Snapshot
 from stallwatch.tracking.steps import CURRENT, Run, Step
 from stallwatch.tracking.tree import label
 
-# Modules that hand a step's result on to a pool's future as it is. Adapters add to these.
-PASS_THROUGH: set[str] = set()
-
 
 def let_go(step: Step) -> None:
     """Stop watching a step that may still be running. It keeps its order, and so stays stopped."""
@@ -46,7 +43,8 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
     running += (
         f" at {where}, and can't be interrupted there." if where else ", and can't be interrupted."
     )
-    futures = [f for s in lost if isinstance(f := s.run.futures.get(s), concurrent.futures.Future)]
+    ending = (each.origin.future for each in lost if each.origin is not None)
+    futures = [future for future in ending if isinstance(future, concurrent.futures.Future)]
     on_loop = any(s.task is not None for s in lost)
     order.strike(step)
     case.retract(f"interrupted {name}")
@@ -69,7 +67,7 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
         let_go(each)
     _release(thread)
     if heir is None:
-        error = step.run.error_type(case.incident) if order.stranded else order.error(step)
+        error = step.error_type(case.incident) if order.stranded else order.error(step)
         for future in futures:
             with suppress(concurrent.futures.InvalidStateError):
                 future.set_exception(error)
@@ -78,12 +76,14 @@ def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> b
 
 def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> Step | None:
     """The order's target, if its result is all that the job has left to give."""
-    if lost and order.target is lost[-1] and order.target.rejoin is not None:
+    origin = order.target.origin
+    if lost and order.target is lost[-1] and origin is not None and origin.rejoin is not None:
         return order.target
+    pass_through = {name for each in order.target.frameworks() for name in each.pass_through}
     for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
         if function_of(frame) == "stallwatch.tracking.steps.Step.call":
             return order.target if local(frame, "self") is order.target else None
-        if not is_ours(frame) and module_of(frame) not in PASS_THROUGH:
+        if not is_ours(frame) and module_of(frame) not in pass_through:
             break
     return None
 
@@ -95,13 +95,8 @@ def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) 
         order.case.run = twin.run
     else:
         twin = Step(step.name, step.parent, step.kind, step.agent)
-    twin.input, twin.output, twin.batch, twin.adopt = (
-        step.input,
-        step.output,
-        step.batch,
-        step.adopt,
-    )
-    twin.review, twin.digest, twin.rejoin = step.review, step.digest, step.rejoin
+    twin.input, twin.output, twin.batch = step.input, step.output, step.batch
+    twin.origin, twin.digest = step.origin, step.digest
     twin.notes = step.notes
     twin.attempts = max(step.attempts, order.target.attempts)
     fn, args, kwargs = order.successor(step, awaited=False)
@@ -112,7 +107,8 @@ def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) 
     # In a pool, so that the stand-in can be abandoned in its turn.
     pool = concurrent.futures.ThreadPoolExecutor(1, "stallwatch-stand-in")
     work = partial(twin.call, fn, *args, **kwargs)
-    job = partial(twin.rejoin, work) if twin.rejoin else work
+    rejoin = twin.origin and twin.origin.rejoin
+    job = partial(rejoin, work) if rejoin else work
     pool.submit(context.run, job).add_done_callback(lambda done: _copy(done, future))
     pool.shutdown(wait=False)
 

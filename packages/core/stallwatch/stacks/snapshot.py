@@ -109,8 +109,8 @@ class Snapshot:
 
     @lazy
     def _completing(self) -> dict[int, Step]:
-        pairs = (pair for run in self._runs() if run.futures for pair in list(run.futures.items()))
-        return {id(future): step for step, future in pairs}
+        calls = ((step.origin, step) for step in self._steps)
+        return {id(call.future): step for call, step in calls if call and call.future is not None}
 
     @lazy
     def _loops(self) -> set[Any]:

@@ -24,6 +24,7 @@ from stallwatch.model.errors import Interrupted, StallError
 from stallwatch.model.guard import fault, guarded
 from stallwatch.model.settings import Settings
 from stallwatch.tracking import laps
+from stallwatch.tracking.calls import Call, Framework
 from stallwatch.tracking.echo import Echo
 from stallwatch.tracking.fingerprint import unique
 from stallwatch.tracking.io import Activity
@@ -33,9 +34,6 @@ Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 CONFIRM_AFTER = 0.2  # in a healthy exchange, one side starts to wait before the other has woken
 HISTORY = 32  # finished steps that a run remembers, for an incident's timeline
-
-# Exceptions that a framework raises to hand over or to pause, and that are no failures.
-CONTROL_FLOW: set[type[BaseException]] = set()
 
 CURRENT: ContextVar[Step | None] = ContextVar("stallwatch_step", default=None)
 
@@ -99,7 +97,6 @@ class Step:
 
     __slots__ = (
         "_token",
-        "adopt",
         "agent",
         "alive",
         "armed",
@@ -125,14 +122,13 @@ class Step:
         "noted",
         "notes",
         "order",
+        "origin",
         "output",
         "parent",
         "parked",
         "pauses",
-        "rejoin",
         "replaced",
         "retryable",
-        "review",
         "run",
         "started",
         "task",
@@ -165,11 +161,7 @@ class Step:
         self.output: object = None
         self.failed = False  # set it where a framework returns an error as a result
         self.batch: object = None  # siblings with an equal batch run side by side, not in laps
-        self.adopt: Callable[[Any], Any] | None = None  # a fallback's value -> this step's result
-        self.review: Callable[[Any], object] | None = None  # sees the result before the close
-        # Does the pool job around this step again, with the given call in the step's place. It
-        # lets a stand-in take over from an abandoned thread whose job is more than the step.
-        self.rejoin: Callable[[Callable[[], Any]], Any] | None = None
+        self.origin: Call | None = None  # the framework's call that this step stands for
         self.notes: Any = None  # the adapter's own
         self.io: Activity | None = None
         self.closed = self.armed = self.parked = self.replaced = self.erred = self.noted = False
@@ -215,6 +207,19 @@ class Step:
             yield step
             step = step.parent
 
+    def origins(self) -> Iterator[Call]:
+        """The frameworks' calls that this step is in, innermost first."""
+        return (origin for step in self.lineage() if (origin := step.origin) is not None)
+
+    def frameworks(self) -> Iterator[Framework]:
+        return (origin.framework for origin in self.origins() if origin.framework is not None)
+
+    @property
+    def error_type(self) -> type[StallError]:
+        """What this step raises when it is aborted."""
+        kinds = (each.error_type for each in self.frameworks())
+        return next((kind for kind in kinds if kind is not StallError), StallError)
+
     def ancestry(self) -> Iterator[Step]:
         """`lineage`, and on through the runs of this watchdog that this run is inside."""
         step: Step | None = self
@@ -250,11 +255,16 @@ class Step:
         now = run.clock()
         run.steps.pop(self, None)
         if error is not None:
-            self.failed = not isinstance(error, tuple(CONTROL_FLOW))
+            self.failed = not any(isinstance(error, f.control_flow) for f in self.frameworks())
             self.output = (type(error).__name__, error.args)
             if self.io is not None:
                 with guarded("noting a failed request"):
                     self.io.failed(error)
+        if (origin := self.origin) is not None:
+            try:
+                origin.on_end(self)
+            except Exception as problem:
+                fault("closing a step", problem)
         if parent is not None:
             parent.alive = now
             if self.failed or self.erred:
@@ -278,8 +288,10 @@ class Step:
             if not run.steps and not run.closed:  # a forked child's copy, which nothing will close
                 run.due, run.inherited = inf, True
                 run.host.release(run)
-        self.input = self.output = self.job = self.context = self.task = self.adopt = None
-        self.laps = self.echo = self.io = self.review = self.rejoin = None
+        self.input = self.output = self.job = self.context = self.task = None
+        self.laps = self.echo = self.io = None
+        if self.order is None:  # what is left of a stopped step still raises its framework's error
+            self.origin = None
 
     def forget(self) -> None:
         """Stop watching, and leave no trace: no progress, no lap and no history."""
@@ -386,9 +398,11 @@ class Step:
     def _finish(self, result: T) -> T:
         if self.output is None:
             self.output = result
-        if self.review is not None:
-            with guarded("reading a step's result"):
-                self.review(result)
+        if self.origin is not None:
+            try:
+                self.origin.on_result(self, result)
+            except Exception as problem:
+                fault("reading a step's result", problem)
         self._leave(None)
         return result
 
@@ -464,7 +478,7 @@ class Run(Step):
         "_id",
         "_serial",
         "awaited",
-        "called_at",
+        "blocked_in",
         "cases",
         "clock",
         "completed",
@@ -472,13 +486,9 @@ class Run(Step):
         "deadline",
         "due",
         "elsewhere",
-        "error_type",
-        "futures",
-        "hints",
         "history",
         "host",
         "humans",
-        "idle",
         "inherited",
         "loops",
         "model_time",
@@ -520,14 +530,9 @@ class Run(Step):
         self.elsewhere: frozenset[str] = _NOWHERE  # names open in other processes of this run
 
         # What an adapter may add.
-        self.error_type: type[StallError] = StallError
-        self.called_at: str | None = None  # the user's line, for when no stack shows one
         self.queue_depth: Callable[[], int] | None = None
         self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
-        self.futures: dict[Step, Any] = {}  # a step -> the future that its end completes
-        self.idle: dict[Step, Callable[[], bool]] = {}  # a step -> "nothing can ever wake it"
-        # A step -> the detail and advice for its wait on an agent, if the adapter knows better.
-        self.hints: dict[Step, Callable[[], tuple[str, str] | None]] = {}
+        self.blocked_in: dict[Call, Step] = {}  # calls that can explain a wait, and who waits
 
     @property
     def run(self) -> Run:

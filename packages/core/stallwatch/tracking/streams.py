@@ -1,28 +1,22 @@
 """Runs a generator as a step.
 
 The step is current, and can be interrupted, only while the generator runs. Between items it is
-parked: a reader that is slow is no stall. Until its first item is out, it can be retried.
+parked: a reader that is slow is no stall. Until its first item is out, it can be retried, and a
+fallback's value stands as its only item. What the reader sends or throws reaches the generator.
 """
 
 from __future__ import annotations
 
 import sys
 from asyncio import CancelledError
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    Awaitable,
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-)
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from stallwatch.tracking.steps import CURRENT, Job, Step
+from stallwatch.tracking.steps import CURRENT, Step
 
 T = TypeVar("T")
+
+_END: Any = object()
 
 
 class _Source:
@@ -33,67 +27,35 @@ class _Source:
         self.items: Any = None
         self.result: Any = None
 
-    def first(self) -> tuple[Any, ...]:
+    def first(self) -> Any:
         self.items = iter(self.make())
         return self.pull(next, self.items)
 
-    def pull(self, advance: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    def pull(self, advance: Callable[..., Any], *args: Any) -> Any:
         try:
-            return (advance(*args),)
+            return advance(*args)
         except StopIteration as end:
             self.result = end.value
-            return ()
+            return _END
 
-    async def afirst(self) -> tuple[Any, ...]:
+    async def afirst(self) -> Any:
         self.items = aiter(self.make())
         return await self.apull(_first_anext, self.items)
 
-    async def apull(self, advance: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    async def apull(self, advance: Callable[..., Any], *args: Any) -> Any:
         try:
-            return (await advance(*args),)
+            return await advance(*args)
         except StopAsyncIteration:
-            return ()
-
-    def replaced_by(self, adopt: Callable[[Any], Any] | None, empty: Any) -> Callable[[Any], Any]:
-        """A fallback's value stands as the stream's only item."""
-
-        def only_item(value: Any) -> tuple[Any, ...]:
-            self.items = empty()
-            return (adopt(value) if adopt else value,)
-
-        return only_item
+            return _END
 
 
-def _nothing() -> Iterator[Any]:
-    yield from ()
-
-
-async def _anothing() -> AsyncGenerator[Any, None]:
-    for item in _nothing():
-        yield item
-
-
-@contextmanager
-def _opened(step: Step) -> Iterator[None]:
-    step.open()
-    try:
-        yield
-    except GeneratorExit:
-        step.close()
-        raise
-    except BaseException as error:
-        step.close(error)
-        raise
-    step.close()
-
-
-class _Turn:
-    """One stretch in which the generator runs."""
+class _Running:
+    """Entered for each stretch in which the generator runs."""
 
     __slots__ = ("closing", "step", "token")
 
-    def __init__(self, step: Step, closing: bool) -> None:
-        self.step, self.closing = step, closing
+    def __init__(self, step: Step) -> None:
+        self.step, self.closing = step, False
 
     def __enter__(self) -> None:
         step = self.step
@@ -117,7 +79,7 @@ class _Turn:
         if step.parent is not None:
             step.parent.alive = step.alive
         step.parked = True
-        if not isinstance(error, GeneratorExit):
+        if kind is not GeneratorExit:
             CURRENT.reset(self.token)
 
 
@@ -129,30 +91,45 @@ def iterate(
     retry: bool = True,
 ) -> Generator[T, Any, Any]:
     """Yield the items of `make()` as `step`, showing each to `each` first."""
-    source = _Source(make)
-    step.adopt = source.replaced_by(step.adopt, _nothing)
-    job: Job = (source.first, (), {})
-    step.job = job if retry else None
-    with _opened(step):
+    source, running, origin = _Source(make), _Running(step), step.origin
+    job: Any = (source.first, (), {})
+    step.job = first = job if retry else None
+    step.open()
+    try:
         try:
             while True:
-                with _Turn(step, closing=False):
-                    got = step.attempt(job)
-                if not got:
-                    return source.result
+                with running:
+                    out = [step.attempt(job)]  # in a list, to keep no item alive once it is out
+                if out[0] is _END:
+                    break
                 if each is not None:
-                    each(got[0])
+                    each(out[0])
+                if origin is not None and origin.restartable:
+                    step.job = first
+                if step.replaced:
+                    yield out.pop()
+                    break
                 try:
-                    sent = yield got[0]
-                except Exception as thrown:
+                    sent = yield out.pop()
+                except GeneratorExit:
+                    raise
+                except BaseException as thrown:
+                    if not hasattr(source.items, "throw"):
+                        raise
                     job = (source.pull, (source.items.throw, thrown), {})
                 else:
                     args = (next, source.items) if sent is None else (source.items.send, sent)
                     job = (source.pull, args, {})
         finally:
             if hasattr(source.items, "close"):
-                with _Turn(step, closing=True):
+                running.closing = True
+                with running:
                     source.items.close()
+    except BaseException as error:
+        step.close(None if isinstance(error, GeneratorExit) else error)
+        raise
+    step.close()
+    return source.result
 
 
 async def aiterate(
@@ -162,29 +139,80 @@ async def aiterate(
     *,
     retry: bool = True,
 ) -> AsyncGenerator[T, Any]:
-    source = _Source(make)
-    step.adopt = source.replaced_by(step.adopt, _anothing)
-    job: Job = (source.afirst, (), {})
-    step.job = job if retry else None
-    with _opened(step):
+    source, running, origin = _Source(make), _Running(step), step.origin
+    job: Any = (source.afirst, (), {})
+    step.job = first = job if retry else None
+    step.open()
+    try:
         try:
             while True:
-                with _Turn(step, closing=False):
-                    got = await step.aattempt(job)
-                if not got:
-                    return
+                with running:
+                    out = [await step.aattempt(job)]
+                if out[0] is _END:
+                    break
                 if each is not None:
-                    each(got[0])
+                    each(out[0])
+                if origin is not None and origin.restartable:
+                    step.job = first
+                if step.replaced:
+                    yield out.pop()
+                    break
                 try:
-                    sent = yield got[0]
-                except (Exception, CancelledError) as thrown:
+                    sent = yield out.pop()
+                except GeneratorExit:
+                    raise
+                except BaseException as thrown:
+                    if not hasattr(source.items, "athrow"):
+                        raise
                     job = (source.apull, (source.items.athrow, thrown), {})
                 else:
                     args = (anext, source.items) if sent is None else (source.items.asend, sent)
                     job = (source.apull, args, {})
         finally:
-            with _Turn(step, closing=True):
+            running.closing = True
+            with running:
                 await _aclose(source.items)
+    except BaseException as error:
+        step.close(None if isinstance(error, GeneratorExit) else error)
+        raise
+    step.close()
+
+
+def relay(start: Callable[..., Iterable[T]]) -> Callable[..., Generator[T, Any, Any]]:
+    """A generator function that stands for whichever stream `start` makes of its arguments."""
+
+    def stream(*args: Any, **kwargs: Any) -> Generator[T, Any, Any]:
+        return (yield from start(*args, **kwargs))
+
+    return stream
+
+
+def arelay(start: Callable[..., AsyncIterable[T]]) -> Callable[..., AsyncGenerator[T, Any]]:
+    """`relay` for async generators, which have no `yield from`."""
+
+    async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[T, Any]:
+        items: Any = aiter(start(*args, **kwargs))
+        try:
+            coming = _first_anext(items)
+            while True:
+                try:
+                    out = [await coming]
+                except StopAsyncIteration:
+                    return
+                try:
+                    sent = yield out.pop()
+                except GeneratorExit:
+                    raise
+                except BaseException as thrown:
+                    if not hasattr(items, "athrow"):
+                        raise
+                    coming = items.athrow(thrown)
+                else:
+                    coming = items.__anext__() if sent is None else items.asend(sent)
+        finally:
+            await _aclose(items)
+
+    return stream
 
 
 def _first_anext(items: Any) -> Any:

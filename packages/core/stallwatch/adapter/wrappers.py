@@ -1,4 +1,4 @@
-"""Wrappers that run a framework's call as the step that a `begin` function makes for it.
+"""Wrappers for `Seams.wrap`, for a call that needs a step and none of a spec's hooks.
 
 `begin` gets the call's arguments. If it returns None or fails, the call runs unwatched.
 """
@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from stallwatch.adapter.seams import Wrapper
 from stallwatch.model.guard import fault
 from stallwatch.tracking.steps import Step, current
-from stallwatch.tracking.streams import closing_stream
+from stallwatch.tracking.streams import arelay, relay
 
 T = TypeVar("T")
 Begin = Callable[..., Step | None]
@@ -73,17 +73,11 @@ def as_stream(begin: Function, *, awaited: bool = True) -> Wrapper:
     and then the call's arguments. It returns the watched stream, or None."""
 
     def wrapper(original: Function) -> Function:
-        def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        def stream(*args: Any, **kwargs: Any) -> Any:
             start = partial(original, *args, **kwargs)
-            yield from begun(begin, start, *args, **kwargs) or start()
+            return begun(begin, start, *args, **kwargs) or start()
 
-        async def astream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            start = partial(original, *args, **kwargs)
-            async with closing_stream(begun(begin, start, *args, **kwargs) or start()) as items:
-                async for item in items:
-                    yield item
-
-        return astream if awaited else stream
+        return arelay(stream) if awaited else relay(stream)
 
     return wrapper
 

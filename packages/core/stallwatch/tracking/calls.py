@@ -1,0 +1,67 @@
+"""What the core may ask about the framework's call that a step stands for.
+
+An adapter makes one `Call` for each step that it opens, and owns it. The core finds it as
+`step.origin`, and only reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stallwatch.model.errors import StallError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framework:
+    """What holds for every step in or below a call of one framework."""
+
+    error_type: type[StallError] = StallError  # what an aborted step raises
+    # Exceptions that hand over or pause, and that are no failures.
+    control_flow: tuple[type[BaseException], ...] = ()
+    # Modules that hand a step's result on to a pool's future as it is.
+    pass_through: tuple[str, ...] = ()
+    # Functions, as "module.Class.name", that run in a step once its body has returned.
+    after_the_work: tuple[str, ...] = ()
+
+
+class Call:
+    framework: Framework | None = None
+    owner: Any = None  # the graph, agent, tool or model whose call it is
+    called_at: str | None = None  # the user's line, for when no stack shows one
+    future: Any = None  # the future that the end of this call completes
+    tokens = 0  # as many as the model has reported for this call
+    answers_model = False  # a model has asked for this call, and reads its result
+    restartable = False  # a stream that may begin again although items are out
+    # Does the pool job around this call again, with the given function in the call's place. It
+    # lets a new thread take over from an abandoned one whose job is more than the step.
+    rejoin: Callable[[Callable[[], Any]], Any] | None = None
+
+    def on_result(self, step: Any, result: Any) -> None:
+        """See the result before the step closes."""
+
+    def on_end(self, step: Any) -> None:
+        """The step is closing, however it has ended."""
+
+    def from_fallback(self, value: Any) -> Any:
+        """What a user's fallback has returned, as this call's result."""
+        return value
+
+    def from_note(self, note: str) -> Any:
+        """A note for the model, as this call's result."""
+        return self.from_fallback(note)
+
+    def with_note(self, result: Any, note: str) -> Any:
+        """The result with a note for the model added, or None if it has no room for one."""
+        return f"{result}\n\n{note}" if isinstance(result, str) else None
+
+    # The last two are asked on the watchdog thread, of the calls in `Run.blocked_in`.
+
+    def is_idle(self) -> bool | None:
+        """Whether nothing is left that could ever end this call. None if it can't tell."""
+        return None
+
+    def explain(self) -> tuple[str, str] | None:
+        """The detail and the advice for a step that waits in this call, if the adapter knows."""
+        return None
