@@ -387,5 +387,5 @@ def test_a_graph_inside_the_users_own_run_needs_no_line_and_no_import(tmp_path):
             graph.invoke({"messages": []}, {"thread_id": "1"})
     """
     done = run_program(tmp_path, source)
-    assert done.incidents[0]["culprits"][0]["path"] == ["outer", "inner"]
+    assert done.incidents[0]["culprits"][0]["path"] == ["outer", "inner", "checkpoint write"]
     assert "StallError" in done.stderr

@@ -24,7 +24,6 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from stallwatch.adapter import current
 from stallwatch_langgraph import StallwatchCallback, seams
-from stallwatch_langgraph.seams import _WRAPPERS
 from support import run_program
 from support.graphs import MODES, chat, config, line_of, run
 from support.model_server import Call, Say
@@ -191,12 +190,14 @@ def test_a_graph_without_the_callback_stays_unwatched(dog):
 
 
 def test_every_seam_is_there(dog):
-    StallwatchCallback(dog)
+    seams.probe()
     assert seams.found
     assert all(seams.found.values())
 
 
 def test_a_seam_that_is_gone_is_said_once_and_changes_no_result(tmp_path):
+    seams.probe()
+    places = [place for place in seams.found if "Base" not in place or "langchain" in place]
     source = f"""
         import functools, importlib, os
         from langchain_core.language_models import FakeListChatModel
@@ -205,7 +206,7 @@ def test_a_seam_that_is_gone_is_said_once_and_changes_no_result(tmp_path):
         llm = FakeListChatModel(responses=["hello"])
         builder = StateGraph(MessagesState).add_node("n", lambda s: dict(messages=llm.invoke("hi")))
         graph = builder.add_edge(START, "n").compile()
-        for place in {[place for wrappers in _WRAPPERS.values() for place in wrappers]}:
+        for place in {places}:
             if os.fork():
                 assert os.wait()[1] == 0
                 continue

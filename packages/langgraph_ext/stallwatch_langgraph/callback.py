@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -23,10 +22,7 @@ class StallwatchCallback(Mark, BaseCallbackHandler):
     ignore_retry = ignore_custom_event = True
 
     def __init__(self, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> None:
-        from stallwatch_langgraph.seams import attach
-
         super().__init__(watchdog, run_id)
-        attach()
 
     @property
     def ignore_chain(self) -> bool:
@@ -38,18 +34,19 @@ class StallwatchCallback(Mark, BaseCallbackHandler):
             warn_once(f"of {name}, only the graphs, chains, tools and models inside are watched")
 
 
-def ours_among(*callbacks: Any) -> Iterator[StallwatchCallback]:
+def ours_among(*callbacks: Any) -> StallwatchCallback | None:
     """Each argument is None, a list of handlers, or a manager."""
     for each in callbacks:
         for handler in getattr(each, "handlers", each) or ():
             if isinstance(handler, StallwatchCallback):
-                yield handler
+                return handler
+    return None
 
 
 def without_ours(callbacks: Any) -> Any:
     if not hasattr(callbacks, "handlers"):
         return [handler for handler in callbacks if not isinstance(handler, StallwatchCallback)]
     manager = callbacks.copy()
-    for handler in list(ours_among(callbacks)):
+    while handler := ours_among(manager):
         manager.remove_handler(handler)
     return manager

@@ -1,10 +1,8 @@
-"""LangChain's tool and model calls, as steps."""
+"""LangChain's tool and model calls, and LangGraph's checkpointers and stores, as steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
@@ -12,168 +10,163 @@ from langchain_core.outputs import ChatGeneration, ChatResult, Generation, LLMRe
 from langgraph.types import Command
 
 from stallwatch import Step
-from stallwatch.adapter import (
-    UNKNOWN,
-    current,
-    guarded,
-    mark_of,
-    reads_as_failure,
-    scope,
-)
-from stallwatch_langgraph.graphs import step_around
+from stallwatch.adapter import UNKNOWN, Internal, Mark, Model, Tool, distinct, is_stopped
+from stallwatch_langgraph.graphs import mark_in
 
 _SAMPLING = ("temperature", "top_p", "seed")
+_MODEL_NAMES = ("model_name", "model", "model_id", "deployment_name")
+_MAX_REPLY = 64_000  # characters of a streamed reply that are compared
 
 
-def _step(name: str, kind: str, input: object, metadata: Any, *callbacks: Any) -> Step | None:
-    parent, mark = step_around(metadata, *callbacks)
-    step = scope(name, kind, mark.watchdog if mark else None, input, parent=parent)
-    if step is not None:
-        step.kind = kind  # also where the call is a run of its own
-    return step
+class ToolRun(Tool):
+    starts_runs, merges = True, False
+
+    def find_mark(self, tool: Any, /, *_: Any, **options: Any) -> Mark | None:
+        return mark_in(self, options.get("metadata"), options.get("callbacks"), tool.callbacks)
+
+    def begin(self, tool: Any, /, tool_input: Any, *_: Any, **options: Any) -> Step | None:
+        if type(tool_input) is dict and hasattr(tool, "_filter_injected_args"):
+            tool_input = tool._filter_injected_args(tool_input)
+        step = self.new_step(tool.name, tool_input)
+        step.batch = self.call_id = options.get("tool_call_id")  # a retry by middleware keeps it
+        self.answers_model = self.call_id is not None
+        if any(
+            t.startswith("retry:attempt") for t in getattr(options.get("callbacks"), "tags", ())
+        ):
+            distinct(step, UNKNOWN)
+        return step
+
+    def content(self, result: Any) -> object:
+        return result.content if isinstance(result, ToolMessage) else result
+
+    def has_failed(self, result: Any) -> bool:
+        flagged = isinstance(result, ToolMessage) and result.status == "error"
+        return flagged or super().has_failed(result)
+
+    def from_fallback(self, value: Any, status: str = "success") -> Any:
+        if self.call_id is None or isinstance(value, ToolMessage | Command):
+            return value
+        content = value if isinstance(value, str | list) else str(value)
+        return ToolMessage(content, tool_call_id=self.call_id, name=self.owner.name, status=status)
+
+    def from_note(self, note: str) -> Any:
+        return self.from_fallback(note, "error")
+
+    def with_note(self, result: Any, note: str) -> Any:
+        if not isinstance(result, ToolMessage):
+            return super().with_note(result, note)
+        content = super().with_note(result.content, note)
+        content = content or [*result.content, {"type": "text", "text": note}]
+        return result.model_copy(update={"content": content})
 
 
-def chain_step(
-    chain: Any, input: Any, config: Any = None, *args: Any, **options: Any
-) -> Step | None:
-    """A runnable that is no graph is a run where it has the callback, and else no step at all."""
-    if current() is not None or not config:
-        return None
-    parent, mark = step_around(config.get("metadata"), config.get("callbacks"))
-    if parent is not None or mark is None:
-        return None
-    name = config.get("run_name") or chain.get_name()
-    return scope(name, "chain", mark.watchdog, id=mark.id_for(input))
+class _ModelCall(Model):
+    starts_runs = True
+
+    def model_step(self, input: object, options: dict[str, Any]) -> Step:
+        model = self.owner
+        names = (getattr(model, each, None) for each in _MODEL_NAMES)
+        # Some integrations put their endpoint's URL in the place of a name.
+        chosen = (each for each in names if isinstance(each, str) and each and "://" not in each)
+        step = self.new_step(next(chosen, type(model).__name__), input)
+        fields = vars(model)
+        distinct(step, [options, *map(fields.get, _SAMPLING)])
+        return step
+
+    def mark_with(self, manager: Any) -> Mark | None:
+        return mark_in(self, getattr(manager, "metadata", None), manager, self.owner.callbacks)
 
 
-def chain_stream(read: Callable[..., Any], start: Any, *args: Any, **kwargs: Any) -> Any:
-    step = chain_step(*args, **kwargs)
-    return step and read(step, start, retry=False)
+def _tokens_of(message: Any) -> int | None:
+    return usage["total_tokens"] if (usage := getattr(message, "usage_metadata", None)) else None
 
 
-def fan_out(step: Step, runnable: Any = None, inputs: Any = (), *args: Any) -> Any:
+class Chat(_ModelCall):
+    def find_mark(self, *_: Any, run_manager: Any = None, **__: Any) -> Mark | None:
+        return self.mark_with(run_manager)
+
+    def begin(self, _: Any, /, messages: Any, *__: Any, run_manager: Any = None, **kw: Any) -> Step:
+        return self.model_step(messages, kw)
+
+    def reply(self, result: ChatResult) -> object:
+        return [generation.message for generation in result.generations]
+
+    def asks_for_tools(self, result: ChatResult) -> bool:
+        return any(getattr(each.message, "tool_calls", None) for each in result.generations)
+
+    def usage(self, result: ChatResult) -> int | None:
+        # With `n=`, every choice carries the usage of the whole request.
+        return _tokens_of(result.generations[0].message) if result.generations else None
+
+    def from_fallback(self, value: Any) -> ChatResult:
+        if isinstance(value, ChatResult):
+            return value
+        message = value if isinstance(value, BaseMessage) else AIMessage(value)
+        return ChatResult(generations=[ChatGeneration(message=message)])
+
+
+class ChatStream(_ModelCall):
+    """Its tokens are counted by `token`, which also sees those of a call that is no stream."""
+
+    def find_mark(self, model: Any, /, input: Any, config: Any = None, **_: Any) -> Mark | None:
+        config = config or {}
+        return mark_in(self, config.get("metadata"), config.get("callbacks"), model.callbacks)
+
+    def begin(self, _: Any, /, input: Any, config: Any = None, **options: Any) -> Step:
+        step = self.model_step(input, options)
+        step.output = ""
+        return step
+
+    def on_item(self, step: Step, item: Any) -> None:
+        self.tokens += _tokens_of(item) or 0
+        if type(reply := step.output) is str and len(reply) < _MAX_REPLY:
+            text = item.content if type(item.content) is str else item.text
+            step.output = reply + (text or _arguments(item))
+
+    def from_fallback(self, value: Any) -> AIMessageChunk:
+        return AIMessageChunk(content=getattr(value, "content", value))
+
+
+class Completion(_ModelCall):
+    def find_mark(self, _: Any, prompts: Any, stop: Any, managers: Any, /, **__: Any) -> Any:
+        return self.mark_with(managers[0] if managers else None)
+
+    def begin(self, _: Any, prompts: Any, stop: Any, managers: Any, /, **options: Any) -> Step:
+        return self.model_step(prompts, options)
+
+    def reply(self, result: LLMResult) -> object:
+        return [choices[0].text for choices in result.generations]
+
+    def usage(self, result: LLMResult) -> Any:
+        return ((result.llm_output or {}).get("token_usage") or {}).get("total_tokens")
+
+    def from_fallback(self, value: Any) -> LLMResult:
+        return LLMResult(generations=[[Generation(text=value)] for _ in self.args[1]])
+
+
+def _arguments(message: Any) -> str:
+    calls = getattr(message, "tool_call_chunks", ())
+    return "".join([(call["name"] or "") + (call["args"] or "") for call in calls])
+
+
+def token(manager: Any, token: Any, *, chunk: Any = None, **_: Any) -> str | bool:
+    if type(token) is str and token:
+        return token
+    return bool(token or getattr(getattr(chunk, "message", None), "tool_call_chunks", None))
+
+
+def stream_event(manager: Any, event: Any, **_: Any) -> str | bool:
+    return (event.get("delta") or {}).get("text") or True
+
+
+def fan_out(step: Step, runnable: Any = None, inputs: Any = (), *_: Any) -> Any:
     return step.fanning_out() if isinstance(inputs, list) and len(inputs) > 1 else nullcontext()
 
 
-def tool_step(tool: Any, tool_input: Any, *args: Any, **options: Any) -> Step | None:
-    callbacks, call_id = options.get("callbacks"), options.get("tool_call_id")
-    step = _step(tool.name, "tool", tool_input, options.get("metadata"), callbacks, tool.callbacks)
-    if step is None:
-        return None
-    if type(tool_input) is dict and hasattr(tool, "_filter_injected_args"):
-        step.input = tool._filter_injected_args(tool_input)
-    step.batch = call_id  # middleware that retries a call keeps its id
-    if any(tag.startswith("retry:attempt") for tag in getattr(callbacks, "tags", ())):
-        step.digest = mark_of(UNKNOWN)
+def storage(name: str) -> type[Internal]:
+    class Storage(Internal):
+        def begin(self, *_: Any, **__: Any) -> Step | None:
+            # No step may start in a run that is being stopped, but its work must still be saved.
+            return None if self.parent is None or is_stopped(self.parent) else self.new_step(name)
 
-    def adopt(value: Any) -> Any:
-        if call_id is None or isinstance(value, ToolMessage | Command):
-            return value
-        content = value if isinstance(value, str | list) else str(value)
-        return ToolMessage(content, tool_call_id=call_id, name=tool.name)
-
-    def review(result: Any) -> None:
-        is_message = isinstance(result, ToolMessage)
-        step.failed = reads_as_failure(result.content if is_message else result)
-        step.failed |= is_message and result.status == "error"
-
-    step.adopt, step.review = adopt, review
-    return step
-
-
-def _model_step(
-    model: Any, input: object, metadata: Any, callbacks: Any, options: Any
-) -> Step | None:
-    name = getattr(model, "model_name", None) or getattr(model, "model", None)
-    name = name if isinstance(name, str) else type(model).__name__
-    step = _step(name, "model", input, metadata, callbacks, model.callbacks)
-    if step is not None:
-        step.digest = mark_of([options, *(getattr(model, name, None) for name in _SAMPLING)])
-    return step
-
-
-def chat_step(
-    model: Any, messages: Any, *args: Any, run_manager: Any = None, **options: Any
-) -> Step | None:
-    step = _model_step(
-        model, messages, getattr(run_manager, "metadata", None), run_manager, options
-    )
-    if step is None:
-        return None
-
-    def adopt(value: Any) -> ChatResult:
-        message = value if isinstance(value, BaseMessage) else AIMessage(value)
-        return (
-            value
-            if isinstance(value, ChatResult)
-            else ChatResult(generations=[ChatGeneration(message=message)])
-        )
-
-    def review(result: ChatResult) -> None:
-        step.output = replies = [generation.message for generation in result.generations]
-        if any(getattr(reply, "tool_calls", None) for reply in replies):
-            step.input = None  # the tool's step stands for this lap
-
-    step.adopt, step.review = adopt, review
-    return step
-
-
-def completion_step(
-    model: Any, prompts: Any, stop: Any, run_managers: Any, **options: Any
-) -> Step | None:
-    manager = run_managers[0] if run_managers else None
-    step = _model_step(model, prompts, getattr(manager, "metadata", None), manager, options)
-    if step is not None:
-        step.adopt = lambda text: LLMResult(generations=[[Generation(text=text)] for _ in prompts])
-        step.review = lambda result: setattr(
-            step, "output", [g[0].text for g in result.generations]
-        )
-    return step
-
-
-def _stream_step(model: Any, input: Any, config: Any = None, **options: Any) -> Step | None:
-    step = _model_step(
-        model, input, (config or {}).get("metadata"), (config or {}).get("callbacks"), options
-    )
-    if step is not None:
-        step.output = 0  # a running mark of the chunks
-        step.adopt = lambda v: AIMessageChunk(content=getattr(v, "content", v))
-    return step
-
-
-def _note_chunk(step: Step, chunk: Any) -> None:
-    with guarded("reading a chunk"):
-        calls = [(call["name"], call["args"]) for call in getattr(chunk, "tool_call_chunks", ())]
-        step.output = hash((step.output, str(chunk.text), *calls))
-
-
-def model_stream(read: Callable[..., Any], start: Any, *args: Any, **kwargs: Any) -> Any:
-    step = _stream_step(*args, **kwargs)
-    return step and read(step, start, partial(_note_chunk, step))
-
-
-def wrap_token(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For the sync and the async manager: the latter's coroutine is handed back as it is."""
-
-    def on_token(manager: Any, token: Any, **details: Any) -> Any:
-        if (step := current()) is not None:
-            if type(token) is str and token:
-                if not token.isspace():
-                    step.streamed(token)
-            elif token or getattr(
-                getattr(details.get("chunk"), "message", None), "tool_call_chunks", None
-            ):
-                step.streamed()
-        return original(manager, token, **details)
-
-    return on_token
-
-
-def wrap_stream_event(original: Callable[..., Any]) -> Callable[..., Any]:
-    def on_event(manager: Any, event: Any, **details: Any) -> Any:
-        if (step := current()) is not None:
-            with guarded("reading a stream event"):
-                step.streamed((event.get("delta") or {}).get("text") or "")
-        return original(manager, event, **details)
-
-    return on_event
+    return Storage

@@ -1,138 +1,125 @@
-"""Graphs, their supersteps and their nodes, as steps."""
+"""Graphs and chains as runs, and what a graph's supersteps show."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels.named_barrier_value import NamedBarrierValue, NamedBarrierValueAfterFinish
 
-from stallwatch import Run, Step, default_watchdog
+from stallwatch import Run, Step
 from stallwatch.adapter import (
+    Entry,
     Mark,
+    Spec,
     State,
-    aiterate,
-    closing_stream,
+    call_of,
     current,
+    distinct,
     guarded,
-    iterate,
     latest,
     mark_of,
-    scope,
 )
 from stallwatch_langgraph.callback import ours_among, without_ours
-from stallwatch_langgraph.values import own_settings
 
-RUN_ID = "stallwatch_run_id"
 NAMESPACE = "langgraph_checkpoint_ns"
 _RUNTIME = "__pregel_runtime"
 
-watch_everything = False
 # Open nodes by namespace, for threads that were handed only a config.
 open_nodes: dict[str, Step] = {}
 
 
-def step_around(metadata: Any, *callbacks: Any) -> tuple[Step | None, Mark | None]:
-    """The step that a call is made in, and ours among its callbacks."""
-    ours = next(ours_among(*callbacks), None)
-    parent = current() or (open_nodes.get(metadata.get(NAMESPACE)) if metadata else None)
-    return parent, ours
+def mark_in(call: Spec, metadata: Any, *callbacks: Any) -> Mark | None:
+    if call.parent is None and metadata:
+        call.parent = open_nodes.get(metadata.get(NAMESPACE))
+    return ours_among(*callbacks)
 
 
-def _graph_step(graph: Any, input: object, config: Any, options: Any) -> tuple[Step | None, Any]:
-    if (invoked := current()) is not None and invoked.notes is graph:
-        invoked.notes = None
-        return None, config  # `invoke` has opened the step
-    with guarded("opening a run"):
-        given, own, around = config or {}, graph.config or {}, var_child_runnable_config.get() or {}
-        callbacks = given.get("callbacks")
-        metadata = given.get("metadata") or {}
-        parent, mark = step_around(
-            metadata, callbacks, own.get("callbacks"), around.get("callbacks")
-        )
-        watchdog = mark.watchdog if mark else None
-        if watchdog is None and parent is None and watch_everything:
-            watchdog = default_watchdog()
+def _ids(*configs: Any) -> dict[str, Any]:
+    """What finds a conversation again, for `new_step`. An earlier config wins."""
+    settings: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    for config in reversed(configs):
+        settings |= {**config, **(config.get("configurable") or {})}
+        metadata |= config.get("metadata") or {}
+    return {
+        "ids": {key: settings.get(key) for key in ("thread_id", "run_id")},
+        "metadata": metadata,
+    }
+
+
+class Graph(Entry):
+    kind = "graph"
+    winds_down = False  # LangGraph itself waits for its branches
+    state: int | None = None  # the fingerprint of the state that this superstep starts from
+
+    def find_mark(self, graph: Any, /, input: Any, config: Any = None, **_: Any) -> Mark | None:
+        self.configs = config or {}, graph.config or {}, var_child_runnable_config.get() or {}
+        callbacks = [each.get("callbacks") for each in self.configs]
+        return mark_in(self, self.configs[0].get("metadata"), *callbacks)
+
+    def begin(self, graph: Any, /, input: Any, config: Any = None, **options: Any) -> Step:
+        given, own, _ = self.configs
         name = given.get("run_name") or own.get("run_name") or graph.get_name()
-        if name == "LangGraph" and parent is not None:
-            name = parent.name
-        run_id = metadata.get(RUN_ID) or (mark and mark.id_for(input)) or given.get("run_id")
-        step = scope(name, "graph", watchdog, State(input), id=run_id, parent=parent)
-        if step is not None and step.parent is not None:
-            step.digest = mark_of((own_settings(given), options.get("context")))
-        if next(ours_among(callbacks), None):
-            config = {**given, "callbacks": without_ours(callbacks)}
-        return step, config
-    return None, config
+        if name == "LangGraph" and self.parent is not None:
+            name = self.parent.name
+        step = self.new_step(name, State(input), **_ids(*self.configs))
+        if step.parent is not None:  # the user's part of `configurable` is input like any other
+            settings = (given.get("configurable") or {}).items()
+            chosen = {k: v for k, v in settings if not k.startswith(("__", "checkpoint_"))}
+            distinct(step, (chosen, options.get("context")))
+        if ours_among(callbacks := given.get("callbacks")):  # any handler slows every node down
+            self.args = graph, input, {**given, "callbacks": without_ours(callbacks)}
+            self.kwargs = options
+        return step
+
+    def run_id(self, input: State) -> Any:
+        given = self.configs[0]
+        chosen = (given.get("metadata") or {}).get("stallwatch_run_id")
+        return chosen or super().run_id(input.value) or given.get("run_id")
+
+    def on_result(self, step: Step, result: Any) -> None:
+        """Its nodes have shown all that has changed."""
 
 
-def wrap_invoke(original: Callable[..., Any]) -> Callable[..., Any]:
-    """`invoke` reads `stream`, but a step of its own spares it the stream's cost for each item."""
+class Chain(Entry):
+    """A runnable that is no graph is a run where it has the callback, and else no step at all."""
 
-    def invoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        step, config = _graph_step(self, input, config, options)
-        with _invoking(step, self):
-            return original(self, input, config, **options)
+    kind = "chain"
+    winds_down = merges = False
 
-    return invoke
+    def find_mark(self, chain: Any, /, input: Any, config: Any = None, *_: Any, **__: Any) -> Any:
+        self.ours = config and mark_in(self, config.get("metadata"), config.get("callbacks"))
+        return self.ours or None
 
-
-def wrap_ainvoke(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def ainvoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        step, config = _graph_step(self, input, config, options)
-        with _invoking(step, self):
-            return await original(self, input, config, **options)
-
-    return ainvoke
+    def begin(self, chain: Any, /, input: Any, config: Any = None, *_: Any, **__: Any) -> Any:
+        if self.parent is not None or not self.ours:
+            return None
+        return self.new_step(config.get("run_name") or chain.get_name(), input, **_ids(config))
 
 
-def _invoking(step: Step | None, graph: Any) -> AbstractContextManager[object]:
-    if step is None:
-        return nullcontext()
-    step.notes = graph
-    return step
-
-
-def wrap_stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def stream(self: Any, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
-        step, config = _graph_step(self, input, config, options)
-        make = partial(original, self, input, config, **options)
-        yield from make() if step is None else iterate(step, make, retry=False)
-
-    return stream
-
-
-def wrap_astream(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def astream(
-        self: Any, input: Any, config: Any = None, **options: Any
-    ) -> AsyncIterator[Any]:
-        step, config = _graph_step(self, input, config, options)
-        make = partial(original, self, input, config, **options)
-        async with closing_stream(
-            make() if step is None else aiterate(step, make, retry=False)
-        ) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    return astream
+class ChainStream(Chain):
+    shape = "stream"  # `RunnableLambda.stream` is a plain function
 
 
 def wrap_tick(original: Callable[..., bool]) -> Callable[..., bool]:
     def tick(loop: Any, *args: Any, **kwargs: Any) -> bool:
-        if (graph := current()) is not None and graph.notes is None:
+        if (step := current()) is None or (graph := call_of(step, Graph)) is None:
+            return original(loop, *args, **kwargs)
+        if graph.state is None:
             with guarded("following a graph's custom stream"):
                 _follow_custom_stream(loop.config["configurable"])
+                if step.parent is None:
+                    step.run.queue_depth = partial(_queue_depth, weakref.ref(loop))
         more = original(loop, *args, **kwargs)
-        if graph is not None:
-            with guarded("reading a graph's state"):
-                if more:
-                    _note_superstep(graph, loop)
-                elif loop.status == "done":
-                    _note_unfired_joins(graph.run, loop)
+        with guarded("reading a graph's state"):
+            if more:
+                graph.state = _state_of(loop.stream_keys, loop.channels)
+            elif loop.status == "done":
+                _note_unfired_joins(step.run, loop)
         return more
 
     return tick
@@ -152,15 +139,9 @@ def _follow_custom_stream(settings: dict[str, Any]) -> None:
     settings[_RUNTIME] = runtime.override(stream_writer=write)
 
 
-def _note_superstep(graph: Step, loop: Any) -> None:
-    if type(graph) is Run and graph.queue_depth is None:
-        graph.queue_depth = partial(_queue_depth, weakref.ref(loop))
-    keys, channels = loop.stream_keys, loop.channels
-    if type(keys) is str:
-        keys = (keys,)
-    graph.notes = mark_of(
-        {key: latest(key, channels[key].get()) for key in keys if channels[key].is_available()}
-    )
+def _state_of(keys: Any, channels: Any) -> int:
+    keys = (keys,) if type(keys) is str else keys
+    return mark_of({k: latest(k, channels[k].get()) for k in keys if channels[k].is_available()})
 
 
 def _queue_depth(reference: Any) -> int:

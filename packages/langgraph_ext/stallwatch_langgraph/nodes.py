@@ -1,100 +1,129 @@
-"""Nodes, `Send` branches and functional tasks, as steps."""
+"""Nodes, `Send` branches and functional `@task`s, as steps.
+
+All of a node's calls to tasks share one superstep. A call starts a new batch only if the node has
+taken the result of the call before it; until then they are a fan-out.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import itertools
-import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.runnables import RunnableLambda
 from langgraph.constants import START
 
 from stallwatch import Step
-from stallwatch.adapter import UNKNOWN, begun, current, guarded, mark_of
-from stallwatch_langgraph import functional
-from stallwatch_langgraph.graphs import NAMESPACE, open_nodes
+from stallwatch.adapter import UNKNOWN, Work, call_of, current, distinct, guarded, next_try
+from stallwatch_langgraph.graphs import NAMESPACE, Graph, open_nodes
 from stallwatch_langgraph.values import Pulled, Pushed
 
 _SCRATCHPAD, _RESUMING = "__pregel_scratchpad", "__pregel_resuming"
+_batch: ContextVar[int] = ContextVar("stallwatch_task_batch", default=0)
 
 
-def _node_step(task: Any) -> Step | None:
-    if (parent := current()) is None or task.name == START:
-        return None
-    metadata, path = task.config["metadata"], task.path
-    pushed = path[0] == "__pregel_push"
-    step = Step(task.name, parent, "node", None, (Pushed if pushed else Pulled)(task.input))
-    step.output = task.writes
-    if pushed and path[-1] is True:
-        functional.note_call(step, parent, task.id)
-    else:
-        step.batch = metadata["langgraph_step"]
-        step.digest = parent.notes if type(parent.notes) is int else mark_of(UNKNOWN)
-    open_nodes[metadata[NAMESPACE]] = step
-    return step
+class Node(Work):
+    kind = "node"
+    caller: Node | None = None  # of a `@task`
+    results: dict[str, Any] | None = None  # of its own `@task`s by id, kept for a retry
+    batch = failures = 0
 
+    def begin(self, task: Any, /, *_: Any, **__: Any) -> Step | None:
+        if task.name == START:
+            return None
+        metadata, pushed = task.config["metadata"], task.path[0] == "__pregel_push"
+        step = self.new_step(task.name, (Pushed if pushed else Pulled)(task.input))
+        step.output = task.writes
+        if pushed and task.path[-1] is True:
+            step.batch, self.caller = _batch.get(), call_of(self.parent, Node)
+        else:
+            step.batch, graph = metadata["langgraph_step"], call_of(self.parent, Graph)
+            distinct(step, UNKNOWN if graph is None or graph.state is None else graph.state)
+        self.namespace = metadata[NAMESPACE]
+        return step
 
-def _giving(task: Any, value: object) -> Any:
-    """The task with `value` in place of its body, so that its edges are still followed."""
-    writers = task.proc.steps[-(len(task.writers) or 1) :]
-    proc = type(task.proc)(RunnableLambda(lambda _: value), *writers, name=task.name)
-    return dataclasses.replace(task, proc=proc, timeout=None)
-
-
-def _rewind(task: Any) -> None:
-    """As after an interrupt, the task finds its answers, subgraphs and calls where they were."""
-    settings = task.config["configurable"]
-    names = ("call_counter", "interrupt_counter", "subgraph_counter")
-    counters = {name: itertools.count().__next__ for name in names}
-    settings[_SCRATCHPAD] = dataclasses.replace(settings[_SCRATCHPAD], **counters)
-    settings[_RESUMING] = True
-
-
-def _attempt(original: Callable[..., Any], task: Any, args: Any, kwargs: Any) -> Any:
-    if (step := current()) is not None:
+    def attempt(self, step: Step) -> Any:
+        open_nodes[self.namespace] = step
         if step.attempts:
             with guarded("resuming a node"):
-                _rewind(task)
-        elif step.review is not None and (kept := functional.kept_result(step, task.id)):
-            task = _giving(task, kept[0])
-    return original(task, *args, **kwargs)
+                self._rewind()
+        elif self.caller and self.owner.id in (kept := self.caller.results or {}):
+            return self.from_fallback(kept[self.owner.id])
+        return self.proceed()
 
+    def _rewind(self) -> None:
+        """As after an interrupt, the task finds its answers, subgraphs and calls again."""
+        settings = self.owner.config["configurable"]
+        names = ("call_counter", "interrupt_counter", "subgraph_counter")
+        counters = {name: itertools.count().__next__ for name in names}
+        settings[_SCRATCHPAD] = dataclasses.replace(settings[_SCRATCHPAD], **counters)
+        settings[_RESUMING] = True
 
-def wrap_node(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run_node(task: Any, *args: Any, **kwargs: Any) -> Any:
-        if (step := begun(_node_step, task)) is None:
-            return original(task, *args, **kwargs)
-        step.adopt = lambda value: original(_giving(task, value), *args, **kwargs)
-        try:
-            return step.call(_attempt, original, task, args, kwargs)
-        finally:
-            open_nodes.pop(task.config["metadata"][NAMESPACE], None)
+    def from_fallback(self, value: Any) -> Any:
+        """Run the task with `value` in place of its body, so that its edges are still followed."""
+        task = self.owner
+        writers = task.proc.steps[-(len(task.writers) or 1) :]
+        proc = type(task.proc)(RunnableLambda(lambda _: value), *writers, name=task.name)
+        untimed = {"timeout": None} if hasattr(task, "timeout") else {}
+        giving = dataclasses.replace(task, proc=proc, **untimed)
+        return self.original(giving, *self.args[1:], **self.kwargs)
 
-    return run_node
+    def on_result(self, step: Step, result: Any) -> None:
+        if self.caller and self.caller.results is not None:
+            self.caller.results[self.owner.id] = result
 
+    def on_end(self, step: Step) -> None:
+        open_nodes.pop(self.namespace, None)
 
-def wrap_async_node(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def run_node(task: Any, *args: Any, **kwargs: Any) -> Any:
-        if (step := begun(_node_step, task)) is None:
-            return await original(task, *args, **kwargs)
-        step.adopt = lambda value: original(_giving(task, value), *args, **kwargs)
-        try:
-            return await step.acall(_attempt, original, task, args, kwargs)
-        finally:
-            open_nodes.pop(task.config["metadata"][NAMESPACE], None)
-
-    return run_node
+    def next_batch(self, *_: object) -> None:
+        self.batch += 1
 
 
 def wrap_retry_check(original: Callable[..., bool]) -> Callable[..., bool]:
-    def should_retry(*args: Any, **kwargs: Any) -> bool:
-        if (node := current()) is not None:
-            node.laps = None  # the framework's own retries are no livelock
-            if node.io is not None and (error := sys.exception()) is not None:
-                with guarded("noting a failed request"):
-                    node.io.failed(error)  # and add no attempts to a model call
-        return original(*args, **kwargs)
+    """A `RetryPolicy` is asked here, after each failed attempt, whether it covers the error."""
+
+    def should_retry(policy: Any, error: Exception) -> bool:
+        covered = original(policy, error)
+        if covered and (step := current()) and (node := call_of(step, Node)):
+            with guarded("following a node's retry policy"):
+                node.failures += 1
+                if node.failures < policy.max_attempts:
+                    pause = policy.initial_interval * policy.backoff_factor ** (node.failures - 1)
+                    next_try(step, error, min(pause, policy.max_interval) + policy.jitter)
+        return covered
 
     return should_retry
+
+
+def wrap_task_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (node := call_of(current(), Node)) is None:
+            return original(*args, **kwargs)
+        if node.results is None:
+            node.results = {}
+        token = _batch.set(node.batch)  # the task runs in a copy of this context
+        try:
+            future = original(*args, **kwargs)
+        finally:
+            _batch.reset(token)
+        with guarded("following a task's result"):
+            _on_taken(future, node.next_batch)
+        return future
+
+    return call
+
+
+def _on_taken(future: Any, then: Callable[..., None]) -> None:
+    if asyncio.isfuture(future):  # it can't finish before its caller awaits
+        future.add_done_callback(then)
+        return
+
+    def result(timeout: float | None = None, take: Any = future.result) -> Any:
+        then()
+        vars(future).pop("result", None)  # or a cycle would keep the task's result alive
+        return take(timeout)
+
+    future.result = result

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
-from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command, Send
 
-from stallwatch.adapter import CONTROL_FLOW, State, compare_by
+from stallwatch.adapter import Compared, State
 
 
 class Pulled(State):
@@ -46,16 +45,10 @@ def _payload(value: Any) -> object:
     return State(value)
 
 
-def own_settings(config: Any) -> dict[str, object]:
-    """The user's part of a config's `configurable`, which is input like any other."""
-    settings = (config or {}).get("configurable") or {}
-    return {k: v for k, v in settings.items() if not k.startswith(("__", "checkpoint_"))}
-
-
-def register() -> None:
-    compare_by(BaseMessage, _message, message=True)
-    compare_by(Pulled, lambda _: None)
-    compare_by(Pushed, lambda pushed: _payload(pushed.value))
-    compare_by(Send, lambda send: (send.node, _payload(send.arg)))
-    compare_by(Command, lambda command: (command.goto, command.update))
-    CONTROL_FLOW.add(GraphBubbleUp)  # handoffs and interrupts
+COMPARED = {
+    BaseMessage: Compared(_message, message=True),
+    Pulled: Compared(lambda _: None),
+    Pushed: Compared(lambda pushed: _payload(pushed.value)),
+    Send: Compared(lambda send: (send.node, _payload(send.arg))),
+    Command: Compared(lambda command: (command.goto, command.update)),
+}
