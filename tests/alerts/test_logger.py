@@ -1,5 +1,6 @@
-import logging
+import pytest
 
+from support import run_program
 from support.alert_server import stall
 
 
@@ -14,12 +15,23 @@ def test_a_storm_is_logged_whole_but_its_diagnosis_only_a_few_times(watch, caplo
     assert incidents[49].run_id in caplog.messages[49]
 
 
-def test_a_logging_configuration_silences_it_by_level_only(watch, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("stallwatch"), "disabled", True)  # as dictConfig does
-    watchdog = watch()
-    watchdog.engine.publish(heard := stall())
-    assert watchdog.flush()
-    with caplog.at_level(logging.CRITICAL, "stallwatch"):
-        watchdog.engine.publish(stall())
-        assert watchdog.flush()
-    assert [record.incident for record in caplog.records] == [heard]
+@pytest.mark.parametrize(
+    ("setup", "heard"),
+    [
+        ("logging.config.dictConfig({'version': 1})", True),  # disables the loggers that exist
+        ("logging.getLogger('stallwatch').disabled = True", False),
+        ("logging.getLogger('stallwatch').setLevel(logging.CRITICAL)", False),
+    ],
+)
+def test_only_the_programs_own_word_about_our_logger_silences_it(tmp_path, setup, heard):
+    source = f"""
+        import logging.config, stallwatch, threading
+        told = threading.Event()
+        watchdog = stallwatch.Watchdog(stall_after=0.1, on_incident=lambda _: told.set())
+        {setup}
+        with watchdog.run("job"):
+            told.wait()
+    """
+    done = run_program(tmp_path, source, env={"STALLWATCH_MISSPELT": "is warned of first"})
+    assert "is not a setting" in done.stderr
+    assert ("Stalled" in done.stderr) == heard

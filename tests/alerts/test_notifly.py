@@ -1,7 +1,6 @@
 import gc
 import logging
 import socket
-import threading
 from contextlib import ExitStack
 
 import httpx
@@ -9,6 +8,7 @@ import pytest
 
 from stallwatch import SettingError, Watchdog
 from stallwatch.alerts import endpoint
+from stallwatch.engine.workers import supervisor
 from support import PATIENCE, run_program, until
 from support.alert_server import HANG, stall
 
@@ -67,7 +67,7 @@ def test_the_url_works_as_people_type_it(pushing, server, typed, path):
 
 
 def test_behind_a_password_the_token_goes_in_the_query(pushing, server):
-    pushing(notifly_url=f"http://me:pass@{server.address}").publish(stall())
+    pushing(notifly_url=f"http://me:pass@{server.address}").engine.publish(stall())
     server.wait_for(1)
     assert server.requests[0].path == f"/message?token={TOKEN}"
     assert server.requests[0].headers["Authorization"].startswith("Basic")
@@ -117,7 +117,7 @@ def test_retries_are_bounded_and_no_secret_is_logged(
 
 def test_the_programs_own_requests_are_still_logged(pushing, server, caplog):
     caplog.set_level(logging.INFO)
-    pushing().publish(stall())
+    pushing().engine.publish(stall())
     server.wait_for(1)
     httpx.get(f"{server.url}/mine")
     assert "/mine" in caplog.text
@@ -142,13 +142,15 @@ def test_a_hung_server_holds_up_no_other_channel_and_no_flush(pushing, server):
     server.closing.set()
 
 
-def test_a_watchdog_that_is_dropped_takes_its_threads_with_it(server, watch):
-    before = set(threading.enumerate())
+def test_a_watchdog_that_is_dropped_takes_its_threads_with_it(server):
+    before = set(supervisor.workers)
+
+    def ours():
+        return {each.name for each in set(supervisor.workers) - before} - {"watchdog"}
+
     with Watchdog(notifly_url=server.url, notifly_token=TOKEN, ping_url=server.url).run("job"):
-        ours = {t for t in set(threading.enumerate()) - before if "stallwatch-" in t.name}
-    with watch().run("another"):
-        until(lambda: gc.collect() is None or not any(thread.is_alive() for thread in ours))
-    assert {"stallwatch-push", "stallwatch-ping"} <= {thread.name for thread in ours}
+        assert {"push", "ping"} <= ours()
+    until(lambda: gc.collect() is None or not ours())
 
 
 def test_a_forked_child_and_an_exit_hang_are_pushed_on_every_channel(tmp_path, server):

@@ -130,7 +130,7 @@ def test_a_pools_worker_pings_when_idle_only_if_it_asks_to(tmp_path, method):
         inherited = stallwatch.Watchdog(ping_when_idle=True)
         def show():
             made = inherited, stallwatch.Watchdog(), stallwatch.Watchdog(ping_when_idle=True)
-            print(*(each.pings_when_idle for each in made), flush=True)
+            print(*(each.engine.pings_when_idle for each in made), flush=True)
         if __name__ == "__main__":
             show()
             multiprocessing.get_context("{method}").Process(target=show).start()
@@ -157,7 +157,7 @@ def test_stop_hooks_get_only_the_time_that_the_flush_has_left(watch):
 
         @stallwatch.hookimpl
         def stallwatch_stop(self):
-            left.append(watchdog.time_to_close)
+            left.append(watchdog.engine.time_to_close)
 
     (watchdog := watch(plugins=[Slow()])).engine.start()
     watchdog.close(0.5)

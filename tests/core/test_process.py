@@ -1,11 +1,11 @@
 """The life of the process: start-up, fork and exit."""
 
 import gc
-import threading
 
 import pytest
 
 import stallwatch
+from stallwatch.engine.workers import supervisor
 from support import run_program, until
 
 
@@ -91,7 +91,7 @@ def test_a_watchdog_that_nobody_holds_takes_its_threads_with_it():
 
     def lanes():
         gc.collect()
-        return sum(thread.name == "stallwatch-on_incident" for thread in threading.enumerate())
+        return sum(worker.name == "on_incident" for worker in supervisor.workers)
 
     assert until(lambda: lanes() <= 1)
 

@@ -23,10 +23,12 @@ class Worker(Watched):
     def __init__(self, url, now, **options):
         super().__init__(store=url, clock=Clock(), **options)
         self.clock.now = now
-        self.start()
-        [plugin] = [p for p in self.plugins.manager.get_plugins() if isinstance(p, SharedState)]
+        self.engine.start()
+        [plugin] = [
+            p for p in self.engine.plugins.manager.get_plugins() if isinstance(p, SharedState)
+        ]
         self.publisher = plugin.publisher
-        self.on_release = self.publisher.note_end
+        self.engine.on_release = self.publisher.note_end
 
     def publish_now(self):
         self.flush()

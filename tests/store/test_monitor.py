@@ -296,4 +296,4 @@ def test_an_alert_is_not_repeated_when_the_store_and_then_the_monitor_restart(wo
     retire(world, first)
     second = world.monitor()
     world.advance(3)
-    assert (len(second.cases.open), second.having("open")) == (1, [])
+    assert (len(second._cases.open), second.having("open")) == (1, [])

@@ -17,6 +17,12 @@ class Callback:
     def __init__(self, function: Callable[[Incident], object]) -> None:
         if not callable(function):
             raise SettingError(f"on_incident: expected a callable, got {type(function).__name__}")
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise SettingError("on_incident: it must take one argument, the incident") from None
+        except ValueError:
+            pass  # some functions written in C have no signature
         self._function = function
 
     @hookimpl

@@ -31,6 +31,8 @@ class Plugins:
     def add(self, plugin: object) -> None:
         if self.manager.is_registered(plugin):
             return
+        if isinstance(plugin, type):
+            raise SettingError(f"plugins: pass an instance, as in {plugin.__name__}()")
         try:
             self.manager.register(plugin, f"{name_of(plugin)}-{id(plugin)}")
             self.manager.check_pending()

@@ -61,7 +61,7 @@ class Worker:
         self._alarm = Signal()
         self._calls: deque[tuple[Occasion, Signal]] = deque()
         self._rounds = self._stuck = 0
-        self._stopping = self._ended = False
+        self._stopping = self.ended = False
         self._finalizer = weakref.finalize(owner, self.ask, "stop")
         self._finalizer.atexit = False
         self._thread = _Thread()
@@ -84,7 +84,7 @@ class Worker:
         self._calls.append((occasion, done := Signal()))
         self._stopping |= occasion == "stop"
         self._alarm.set()
-        if self._ended:
+        if self.ended:
             done.set()
         return done
 
@@ -94,13 +94,13 @@ class Worker:
 
     def _run(self, me: _Thread) -> None:
         me.ident, me.cpu_time = threads.real_ident(), threads.own_cpu_clock()
-        while not self._ended:
+        while not self.ended:
             me.working = True
             supervisor.note_work()
-            stopping, asked = self._stopping, len(self._calls)
+            stopping, asked = self._stopping, [occasion for occasion, _ in list(self._calls)]
             delay = 1.0
             try:
-                delay = self._work("stop" if stopping else "flush" if asked else "due")
+                delay = self._work("stop" if stopping else "flush" if "flush" in asked else "due")
             except BaseException as error:  # nothing may end this thread
                 fault(f"the {self.name} thread", error)
             threads.unlist_thread()
@@ -108,8 +108,8 @@ class Worker:
                 self._stuck -= 1
                 return
             self._rounds += 1
-            self._ended, me.working, me.patience = stopping, False, 1
-            for _ in range(len(self._calls) if stopping else asked):
+            self.ended, me.working, me.patience = stopping, False, 1
+            for _ in range(len(self._calls if stopping else asked)):
                 self._calls.popleft()[1].set()
             if not stopping:
                 self._alarm.wait(delay)
@@ -169,6 +169,10 @@ class Supervisor:
             self._own = Worker("supervisor", self, self._check_all, progress=int)
             self._own.start()
 
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for each in list(self._workers) if (worker := each()) and not worker.ended]
+
     def note_work(self) -> None:
         if self._asleep and self._own is not None:
             self._asleep = False
@@ -181,10 +185,9 @@ class Supervisor:
 
     def _check_all(self, _: Occasion) -> float:
         self._asleep, active = True, False  # before the checks, so that what they miss wakes it
-        for reference in list(self._workers):
-            if (worker := reference()) is not None:
-                with guarded(f"checking on the {worker.name} thread"):
-                    active |= worker.check()
+        for worker in self.workers:
+            with guarded(f"checking on the {worker.name} thread"):
+                active |= worker.check()
         if not active:
             return inf
         self._asleep = False

@@ -60,7 +60,8 @@ class Monitor:
             clock=lambda: self._now,
         )
         self.member = Member(self.store, engine)
-        self.member.card.monitor = True
+        card = self.member.card
+        card.monitor, card.stall_after, card.silent_after = True, 0.0, 0.0  # JSON has no infinity
         self._outbox = Outbox(self.member, engine.publish, engine.clock)
         # Its own, since an incident goes out only if no other monitor has claimed it.
         self._cases = Cases(engine.clock, self._outbox.add, engine.isolation, engine.plugins)

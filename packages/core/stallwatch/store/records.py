@@ -7,6 +7,7 @@ turn them into ages, so the clocks of two hosts are never compared.
 from __future__ import annotations
 
 from functools import cache
+from hashlib import sha256
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -130,8 +131,6 @@ def storable(name: object) -> str:
     text = str(name)
     if (shown := plain(text)) == text:
         return text
-    from hashlib import sha256
-
     return f"{plain(shown, 100)}#{sha256(text.encode(errors='replace')).hexdigest()[:12]}"
 
 

@@ -66,10 +66,11 @@ class SqliteStore:
         changes = {k: (group, body and body.decode()) for k, (body, group) in batch.changes.items()}
         floor = batch.version if batch.whole else batch.version - base.VERSIONS
         self._run(
-            """INSERT INTO sw1_write SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9
-            WHERE ?6 OR EXISTS (SELECT 1 FROM sw1_leases WHERE process = ?1 AND version = ?10)""",
+            """INSERT INTO sw1_write SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?
+            WHERE ? OR EXISTS (SELECT 1 FROM sw1_leases WHERE process = ? AND version = ?)""",
             *(process, now, now + batch.keep, batch.version, floor, batch.whole),
-            *(batch.card.decode(), json.dumps(changes), json.dumps(batch.progress), batch.base),
+            *(batch.card.decode(), json.dumps(changes), json.dumps(batch.progress)),
+            *(batch.whole, process, batch.base),
         )
         if not self._run("SELECT 1 FROM sw1_leases WHERE process = ? AND seen = ?", process, now):
             return Receipt(False, [], [])
@@ -133,9 +134,10 @@ class SqliteStore:
     def claim(self, keys: Collection[str], owner: str) -> set[str]:
         wanted, now = json.dumps(list(keys)), time.time()
         self._run(
-            """INSERT INTO sw1_claims SELECT value, ?2, ?3 FROM json_each(?1) WHERE true
-            ON CONFLICT (key) DO UPDATE SET owner = ?2, expires = ?3 WHERE expires < ?4""",
-            *(wanted, owner, now + base.KEEP, now),
+            """INSERT INTO sw1_claims SELECT value, ?, ? FROM json_each(?) WHERE true
+            ON CONFLICT (key) DO UPDATE SET owner = excluded.owner, expires = excluded.expires
+            WHERE expires < ?""",
+            *(owner, now + base.KEEP, wanted, now),
         )
         rows = self._run(f"SELECT key FROM sw1_claims WHERE key {_IN} AND owner = ?", wanted, owner)
         return {_text(key) for (key,) in rows}
