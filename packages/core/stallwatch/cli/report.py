@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
 
+from stallwatch.model.incident import Incident
 from stallwatch.report import terminal
-from stallwatch.report.log import Log
+from stallwatch.report.log import Entry, Log, Shown, totals
 
 
 @click.command("report", short_help="Print an incident log, or make an HTML page of it.")
@@ -36,35 +39,49 @@ def command(
       stallwatch report incidents.jsonl
       stallwatch report incidents.jsonl --run order-17 --html report.html
     """
-    log, names = Log(), [str(getattr(file, "name", "-")) for file in logs]
+    names = [str(getattr(file, "name", "-")) for file in logs]
     if html and html.resolve() in [Path(name).resolve() for name in names]:
         raise click.UsageError(f"--html {html} would overwrite the log")
-    for name, file in zip(names, logs, strict=True):
-        log.read(Path(name).name, io.BufferedReader(file))
-    if log.skipped and not log.entries:
+    start = (id_ or "").strip().lower()
+
+    def wanted(incident: Incident) -> bool:
+        in_run = run is None or run.strip() in (incident.run, incident.run_id)
+        return in_run and incident.id.startswith(start)
+
+    def read(show: Callable[[Incident], Shown]) -> tuple[list[Entry[Shown]], list[str]]:
+        log = Log(show, wanted)
+        for name, file in zip(names, logs, strict=True):
+            log.read(Path(name).name, io.BufferedReader(file))
+        return _selected(log, unresolved)
+
+    if html is None:
+        texts, problems = read(partial(terminal.show, stacks=stacks))
+        for part in terminal.render(texts):
+            click.echo(part)
+    else:
+        from stallwatch.report.page import Page
+
+        page, title = Page(), ", ".join(Path(name).name for name in names)
+        views, problems = read(page.show)
+        try:
+            with html.open("w", encoding="utf-8", errors="replace") as file:
+                file.writelines(page.render(views, title, problems))
+        except OSError as error:
+            raise click.ClickException(f"can't write {html}: {error.strerror}") from None
+        click.echo(f"Wrote {html}: {totals(views)}")
+    for problem in problems:
+        click.echo(problem, err=True)
+
+
+def _selected(log: Log[Shown], unresolved: bool) -> tuple[list[Entry[Shown]], list[str]]:
+    """The entries to show, oldest first, and what to say of the rest."""
+    count = len(log.entries) + len(log.unwanted)
+    if log.skipped and not count:
         raise click.ClickException(f"found no incident that can be read; {log.problems[0]}")
     problems = [f"Skipped {problem}" for problem in log.problems]
     if more := log.skipped - len(problems):
         problems.append(f"Skipped {more} more lines")
-    entries = [
-        entry
-        for entry in sorted(log.entries.values(), key=lambda entry: entry.opened_at)
-        if (run is None or run.strip() in (entry.first.run, entry.first.run_id))
-        and entry.first.id.startswith((id_ or "").strip().lower())
-        and not (unresolved and entry.last.status == "resolved")
-    ]
-    if html is None:
-        click.echo("\n".join(terminal.render(entries, stacks=stacks)))
-    else:
-        from stallwatch.report import page
-
-        title = ", ".join(Path(name).name for name in names)
-        try:
-            html.write_text(page.render(entries, title, problems), "utf-8", errors="replace")
-        except OSError as error:
-            raise click.ClickException(f"can't write {html}: {error.strerror}") from None
-        click.echo(f"Wrote {html}: {terminal.totals(entries)}")
-    if log.entries and not entries:
-        problems.append(f"The filters leave out all {len(log.entries)} incidents.")
-    for problem in problems:
-        click.echo(problem, err=True)
+    entries = [e for e in log.entries.values() if not (unresolved and e.status == "resolved")]
+    if count and not entries:
+        problems.append(f"The filters leave out all {count} incidents.")
+    return sorted(entries, key=lambda entry: entry.opened_at), problems

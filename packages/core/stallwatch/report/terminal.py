@@ -2,61 +2,56 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 
 import click
 
 from stallwatch.model import text
-from stallwatch.model.durations import spoken
+from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
-from stallwatch.report.log import Entry
+from stallwatch.report.log import Entry, totals
 
 MAX_WIDTH = 2000
+BATCH = 1000  # incidents to a write
 _COLOURS = {"open": "red", "escalated": "magenta", "resolved": "green"}
+_STATUSES = {status: click.style(status, fg=colour) for status, colour in _COLOURS.items()}
+_BOLD = click.style("{}", bold=True)
+
+Text = tuple[str, bytes, bytes]  # the id, the diagnosis and the stacks; UTF-8 takes half the room
 
 
-def render(entries: Sequence[Entry], *, stacks: bool) -> Iterator[str]:
-    for entry in entries:
-        when = datetime.fromtimestamp(entry.opened_at).astimezone()
-        status = click.style(entry.last.status, fg=_COLOURS[entry.last.status])
-        lines = [*diagnosis(entry), *aftermath(entry), *(_stacks(entry) if stacks else ())]
-        yield f"{when:%Y-%m-%d %H:%M:%S %z}  {plain(entry.first.id)}  {status}"
-        yield click.style(plain(entry.first.summary, MAX_WIDTH), bold=True)
-        yield from (f"  {plain(line, MAX_WIDTH)}" for line in lines)
-        yield ""
+def show(incident: Incident, *, stacks: bool) -> Text:
+    body = f"{_BOLD.format(plain(incident.summary, MAX_WIDTH))}\n{_indented(diagnosis(incident))}"
+    frames = _indented(_stacks(incident)) if stacks else ""
+    return plain(incident.id), body.encode(), frames.encode()
+
+
+def render(entries: Sequence[Entry[Text]]) -> Iterator[str]:
+    for start in range(0, len(entries), BATCH):
+        yield "\n".join(map(_whole, entries[start : start + BATCH]))
     yield totals(entries)
 
 
-def diagnosis(entry: Entry) -> list[str]:
+def diagnosis(incident: Incident) -> list[str]:
     """The body of the opening alert, also where the log has only a later line."""
-    return text.body(replace(entry.first, status="open"))
+    return text.body(incident if incident.status == "open" else replace(incident, status="open"))
 
 
-def aftermath(entry: Entry) -> list[str]:
-    lines = [f"Recovery: {', '.join(entry.last.actions)}."] if entry.last.actions else []
-    for later in (entry.escalation, entry.last if entry.last.status == "resolved" else None):
-        if later is not None and later.is_news:
-            after = "" if later.lasted is None else f" after {spoken(later.lasted)}"
-            lines.append(f"{later.status.capitalize()}{after}. {later.outcome}".strip())
-    return lines
+def _whole(entry: Entry[Text]) -> str:
+    id_, body, stacks = entry.shown
+    when = time.strftime("%Y-%m-%d %H:%M:%S %z", time.localtime(entry.opened_at))
+    head = f"{when}  {id_}  {_STATUSES[entry.status]}"
+    return f"{head}\n{body.decode()}{_indented(entry.aftermath)}{stacks.decode()}"
 
 
-def totals(entries: Sequence[Entry]) -> str:
-    if not entries:
-        return "No incidents."
-    kinds = Counter(plain(entry.first.kind) for entry in entries).most_common(10)
-    unresolved = sum(entry.last.status != "resolved" for entry in entries)
-    return (
-        f"{len(entries):,} incident{'s' * (len(entries) != 1)} "
-        f"({', '.join(f'{kind}: {count:,}' for kind, count in kinds)}); {unresolved:,} unresolved."
-    )
+def _indented(lines: Iterable[str]) -> str:
+    return "".join([f"  {plain(line, MAX_WIDTH)}\n" for line in lines])
 
 
-def _stacks(entry: Entry) -> Iterator[str]:
-    for first, *others in text.grouped(entry.first.culprits):
+def _stacks(incident: Incident) -> Iterator[str]:
+    for first, *others in text.grouped(incident.culprits):
         if first.stack:
             yield f"Stack of {' → '.join(first.path)}{f' and {len(others)} more' * bool(others)}:"
             for index, frame in enumerate(first.stack):
