@@ -1,11 +1,9 @@
-"""Imports and commands, each in a fresh process. Wall time, best of several."""
+"""Imports and commands, each in a fresh process. Best of several."""
 
-import dataclasses
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from stallwatch import Culprit, Incident
@@ -30,27 +28,35 @@ def imports():
         yield f"import {adapter}: {best * 1000:.0f} ms"
 
 
+def _spawn(folder, words, env):
+    """The CPU seconds and the peak megabytes of one Python process."""
+    variables = os.environ | {"XDG_STATE_HOME": folder} | env
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, *words.split()], cwd=folder, env=variables, **quiet)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    assert process.returncode == 0, words
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
 def commands():
     with tempfile.TemporaryDirectory() as folder:
 
-        def best(*words, times=5):
-            spent = []
-            for _ in range(times):
-                start = time.perf_counter()
-                env = os.environ | {"XDG_STATE_HOME": folder}
-                subprocess.check_output([sys.executable, *words], cwd=folder, env=env)
-                spent.append(time.perf_counter() - start)
-            return f"{min(spent) * 1000:.0f} ms"
+        def best(words, times=15, **env):
+            return min(_spawn(folder, words, env) for _ in range(times))
 
         Path(folder, "app.py").touch()
-        yield f"python app.py: {best('app.py')}"
-        yield f"stallwatch run app.py: {best('-m', 'stallwatch', 'run', 'app.py')}"
+        bare = best("app.py")[0]
+        yield f"python app.py: {bare * 1000:.0f} ms"
+        yield f"with STALLWATCH_AUTO=1: {best('app.py', STALLWATCH_AUTO='1')[0] / bare:.1f}x"
+        for words in ("app.py", "python app.py", "--stall-after 2m app.py"):
+            yield f"stallwatch run {words}: {best(f'-m stallwatch run {words}')[0] / bare:.1f}x"
         stack = [f"app.py:{line} in work" for line in range(20)]
         culprit = Culprit(["order", "fetch"], "http", "app.py:19", "no reply", stack, [19])
         incident = Incident(kind="stall", run="order", summary="Stalled", culprits=[culprit])
-        for count in (1000, 10_000):
-            lines = (dataclasses.replace(incident, id=str(n)).to_json() for n in range(count))
-            Path(folder, "log.jsonl").write_text("\n".join(lines) + "\n")
-            report = ("-m", "stallwatch", "report", "log.jsonl")
-            text, page = best(*report, times=2), best(*report, "--html", "out.html", times=2)
-            yield f"report, {count:,} incidents: {text}; with --html: {page}"
+        line = incident.to_json()
+        for count in (1000, 100_000):
+            with open(Path(folder, "log.jsonl"), "w") as log:
+                log.writelines(f"{line.replace(incident.id, str(n))}\n" for n in range(count))
+            for words in ("report log.jsonl", "report log.jsonl --html out.html"):
+                spent, peak = best(f"-m stallwatch {words}", times=2)
+                yield f"{words}, {count:,} incidents: {spent:.2f} s, {peak:.0f} MB"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,7 +28,8 @@ print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__
 print(type(__loader__), __main__.Thing is Thing, f.__annotations__, sys.exc_info())
 print(sys.stdin.read(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
 print(sys.version_info[:2] == (3, 12) or threading.active_count())
-print(click.get_current_context(silent=True), sorted(os.environ))
+print(click.get_current_context(silent=True))
+print(sorted(name for name in os.environ if not name.startswith("STALLWATCH_")))
 atexit.register(lambda: print(pickle.dumps(Thing()), sys.argv))
 sys.exit(7)
 """
@@ -38,7 +40,8 @@ def outcome(folder, *command):
     done = subprocess.run(
         command, cwd=folder, env=env, input="typed", capture_output=True, text=True, timeout=60
     )
-    return done.returncode, done.stdout, done.stderr
+    errors = re.sub(r"stallwatch: nothing was watched.*\n", "", done.stderr)
+    return done.returncode, done.stdout, errors
 
 
 @pytest.mark.parametrize("target", [["pkg/app.py"], ["-m", "pkg.app"], ["pkg"], ["pkg.pyz"]])
@@ -84,6 +87,7 @@ def test_flags_reach_every_watchdog_and_spawned_workers(tmp_path):
         import multiprocessing, stallwatch
         def show():
             default = stallwatch.default_watchdog().settings
+            stallwatch.watched(print)(end="")
             print(default.stall_after, default.store, stallwatch.Watchdog().settings.stall_after)
         if __name__ == "__main__":
             show()
@@ -141,7 +145,7 @@ def test_a_graph_is_watched_once_with_or_without_the_line(tmp_path):
     ("arguments", "cause"),
     [
         (["missing.py"], "can't open 'missing.py': no such file"),
-        (["python", "app.py"], 'leave out "python"'),
+        ([str(Path(__file__).parent)], "the folder has no __main__.py"),
         (["--stall-after", "soon", __file__], "stall_after: expected a positive duration"),
         (["--budgets", "{'a': 1}", __file__], 'double quotes as in {"name": "5m"}'),
         (["--store", "local", "--no-store", __file__], "exclude each other"),

@@ -1,3 +1,3 @@
-from stallwatch.cli import main
+from stallwatch.entry import main
 
 main()

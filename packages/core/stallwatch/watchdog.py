@@ -126,3 +126,15 @@ default.make = Watchdog
 def default_watchdog() -> Watchdog:
     """The process's own watchdog, set up from the environment when it is first needed."""
     return cast(Watchdog, default.get())
+
+
+def install(watchdog: Watchdog | None = None) -> Watchdog:
+    """Watch every graph, crew, flow, runtime and team from now on, and return the watchdog.
+
+    A given watchdog becomes the process's default.
+    """
+    if watchdog is not None and not isinstance(watchdog, Watchdog):
+        raise TypeError(f"expected a stallwatch.Watchdog, got {type(watchdog).__name__}")
+    default.watchdog = watchdog = watchdog or default_watchdog()
+    on_import("install")
+    return watchdog

@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 from stallwatch.model.errors import SettingError
-from stallwatch.model.settings import PARSERS, variable
+from stallwatch.model.settings import PARSERS, Settings, variable
 
 Command = Callable[..., Any]
 
+# Only for the help. A setting that isn't here has its flag too.
 _FLAGS: dict[str, tuple[str, str]] = {
     "stall_after": ("TIME", "Alert when a run makes no progress this long: 90s, 5m. Default: 5m."),
     "silent_after": ("TIME", "Alert when one step is silent this long. Default: --stall-after."),
@@ -25,7 +26,7 @@ _FLAGS: dict[str, tuple[str, str]] = {
     "ping_url": ("URL", "Ping this outside dead man's switch when there is progress."),
     "ping_when_idle": ("", "Keep pinging while no run is open."),
     "incident_log": ("FILE", "Append incidents to this JSON Lines file."),
-    "store": ("URL", "Share state between processes: local, sqlite:///path or redis://host."),
+    "store": ("URL", "Share state between processes: local, sqlite:///path, redis://host or none."),
     "run_id": ("ID", "The id of this process's runs. Processes with equal ids share a run."),
 }
 
@@ -55,8 +56,11 @@ def settings_options(*, without: tuple[str, ...] = ()) -> Callable[[Command], Co
 
 
 def _option(name: str) -> Callable[[Command], Command]:
-    metavar, meaning = _FLAGS[name]
+    metavar, meaning = _FLAGS.get(name, ("VALUE", "See the manual's page of settings."))
+    default = getattr(Settings, name, None)
     flag, help = name.replace("_", "-"), f"{meaning} [{variable(name)}]"
-    if not metavar:
+    if isinstance(default, bool):
         return click.option(f"--{flag}/--no-{flag}", default=None, help=help)
-    return click.option(f"--{flag}", metavar=metavar, multiple=name == "notify", help=help)
+    return click.option(
+        f"--{flag}", metavar=metavar, multiple=isinstance(default, tuple), help=help
+    )

@@ -70,6 +70,9 @@ class Signal:
 def at_main_end(call: Callable[[], None]) -> None:
     """Call this when the main thread ends. `atexit` comes only after all other threads have."""
     if threading.main_thread().is_alive():
+        # The newest hook runs first, and that of the pools waits for their threads. The module is
+        # not imported at the top, because importing it fails once the main thread has ended.
+        __import__("concurrent.futures.thread")
         threading._register_atexit(call)  # type: ignore[attr-defined]
 
 

@@ -48,6 +48,7 @@ class Scheduler:
         self._engines: dict[weakref.ref[Scheduled], None] = {}
         self._owing: list[Scheduled] = []  # those with work left, which must not be collected
         self.farewells: list[Callable[[float], None]] = []  # last at exit, given the time left
+        self.on_first_run: list[Callable[[], None]] = []  # each is told once in a process
         self._reset()
         if hasattr(os, "fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -96,6 +97,9 @@ class Scheduler:
             return False
         self._last_thread = thread
         self._run_threads.add(thread)
+        while self.on_first_run:
+            with guarded("noting the first run"):
+                self.on_first_run.pop()()
         return True
 
     def wake(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ PREFIX = "STALLWATCH_"
 
 # For a setting that has neither an argument nor a variable. `stallwatch run` puts its store here.
 fallbacks: dict[str, Callable[[], str]] = {}
+# Variables to read in place of the process's own, when one of those is bad.
+environment: ContextVar[Mapping[str, str] | None] = ContextVar("environment", default=None)
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ class Settings:
     @classmethod
     def load(cls, **given: object) -> Settings:
         _warn_of_strays()
+        variables = os.environ if (instead := environment.get()) is None else instead
         values: dict[str, Any] = {}
         for name, parse in PARSERS.items():
             value, label = given.get(name), name
             if value is None:
-                value, label = os.environ.get(variable(name), ""), f"{name} ({variable(name)})"
+                value, label = variables.get(variable(name), ""), f"{name} ({variable(name)})"
                 if not value.strip() and name in fallbacks:
                     value = fallbacks[name]()
                 if not value.strip():
@@ -121,6 +125,10 @@ def _text(value: object) -> str:
     return value
 
 
+def _store(value: object) -> str | None:
+    return None if _text(value).lower() == "none" else _text(value)
+
+
 def _urls(value: object) -> tuple[str, ...]:
     urls = _decoded(value, '["ntfy://one", "ntfy://two"]')
     return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
@@ -158,13 +166,13 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "ping_url": _text,
     "ping_when_idle": _switch,
     "incident_log": writable_file,
-    "store": _text,
+    "store": _store,
     "run_id": _text,
 }
 
 
 def _warn_of_strays() -> None:
-    known = [variable(name) for name in PARSERS]
+    known = [*map(variable, PARSERS), f"{PREFIX}AUTO", f"{PREFIX}LAUNCH"]
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name not in known:
             from difflib import get_close_matches

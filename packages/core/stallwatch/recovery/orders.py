@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import inspect
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Protocol
 
@@ -146,7 +146,7 @@ def _run_to_end(awaitable: Any) -> Any:
 
     if asyncio._get_running_loop() is None:
         return asyncio.run(wait())
-    with ThreadPoolExecutor(1) as pool:  # a sync step that was called on a loop's thread
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a sync step on a loop's thread
         return pool.submit(copy_context().run, asyncio.run, wait()).result()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import os
-import pkgutil
 import runpy
 import sys
 from importlib.machinery import BuiltinImporter, SourceFileLoader
@@ -15,7 +14,7 @@ from types import ModuleType, TracebackType
 _run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
 
 
-def launch(target: str, arguments: tuple[str, ...], *, module: bool) -> None:
+def launch(target: str, arguments: list[str], *, module: bool) -> None:
     main = _new_main()
     sys.argv[:] = ["-m" if module else target, *arguments]
     path = os.path.join(os.getcwd(), target)
@@ -23,7 +22,7 @@ def launch(target: str, arguments: tuple[str, ...], *, module: bool) -> None:
         if module:
             _search_first(os.getcwd())
             _run_module(target)
-        elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        elif _holds_modules(path):
             sys.path[: not sys.flags.safe_path] = [path]
             _run_module("__main__", alter_argv=False)
         else:
@@ -37,6 +36,15 @@ def launch(target: str, arguments: tuple[str, ...], *, module: bool) -> None:
         # The interpreter reports it and picks the exit status, which for Ctrl-C is a signal.
         _report_from(error.__traceback__ and error.__traceback__.tb_next)
         raise
+
+
+def _holds_modules(path: str) -> bool:
+    """Whether it is a folder or a zip file."""
+    if path.endswith(".py") and os.path.isfile(path):
+        return False  # without pkgutil, which is slow to import
+    import pkgutil
+
+    return pkgutil.get_importer(path) is not None
 
 
 def _new_main() -> ModuleType:

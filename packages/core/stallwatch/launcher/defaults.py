@@ -1,0 +1,95 @@
+"""The default watchdog of a process that the launcher or `STALLWATCH_AUTO` watches.
+
+It is made at the first run, so the variables that the program loads before then count. The program
+has no line of ours in it, so a bad variable must not raise there: it is said once and left out.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+
+from stallwatch.cpython.processes import NO_LATE_THREADS
+from stallwatch.engine.default import default
+from stallwatch.engine.plugins import on_import
+from stallwatch.engine.scheduler import scheduler
+from stallwatch.model import settings
+from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import warn_once
+from stallwatch.model.settings import PARSERS, variable
+from stallwatch.watchdog import Watchdog
+
+Variables = dict[str, str]
+
+_at_start: Variables = {}
+_early: list[tuple[Variables, Watchdog]] = []  # one that was made before the first run, if any
+
+
+def set_up(at_start: Mapping[str, str], on_first_run: Callable[[], None]) -> None:
+    _at_start.update(_variables(at_start))
+    settings.fallbacks["store"] = _local_if_usable  # a variable would win over `load_dotenv`
+    scheduler.on_first_run.append(on_first_run)
+    default.make = cache(_at_first_use)
+
+
+def watch_frameworks() -> None:
+    on_import("install")
+    variables = _variables(os.environ)
+    cannot_wait = NO_LATE_THREADS or variable("ping_when_idle") in variables
+    if cannot_wait and not _early and default.watchdog is None:
+        _early.append((variables, _lenient(variables)))
+
+
+def _at_first_use() -> Watchdog:
+    variables = _variables(os.environ)
+    for made_from, watchdog in _early:
+        if made_from == variables:
+            return watchdog
+        watchdog.close()
+    return _lenient(variables)
+
+
+def _lenient(variables: Variables) -> Watchdog:
+    try:
+        return Watchdog()
+    except SettingError as error:
+        warn_once(f"{error}; going on without that value")
+    for fewer in _mended(variables):
+        try:
+            return _made_from(fewer)
+        except SettingError:
+            continue
+    return _made_from({})
+
+
+def _mended(variables: Variables) -> Iterator[Variables]:
+    """With one variable as it was at the start, or unset; then with all as they were."""
+    for earlier in (_at_start, {}):
+        for name in variables:
+            yield {**variables, name: earlier.get(name, "")}
+    yield _at_start
+
+
+def _made_from(variables: Variables) -> Watchdog:
+    token = settings.environment.set(variables)
+    try:
+        return Watchdog()
+    finally:
+        settings.environment.reset(token)
+
+
+def _variables(environment: Mapping[str, str]) -> Variables:
+    values = {name: environment.get(name, "").strip() for name in map(variable, PARSERS)}
+    return {name: value for name, value in values.items() if value}
+
+
+def _local_if_usable() -> str:
+    from stallwatch.store.urls import open_store
+
+    try:
+        open_store("local")
+    except SettingError as error:
+        warn_once(f"{error}; going on without a store")
+        return ""
+    return "local"
