@@ -34,8 +34,8 @@ async def hang(agent, message):
     await forever()
 
 
-async def test_the_one_silent_worker_is_named_and_retried_alone(watch):
-    watchdog, visas, started = watch(stall_after=0.5, on_stall="retry"), hangs_once("ok"), []
+async def test_the_one_silent_worker_is_named_and_retried_alone(simulate):
+    watchdog, visas, started = simulate(stall_after=0.5, on_stall="retry"), hangs_once("ok"), []
 
     async def work(agent, message):
         started.append(agent.id.type)
@@ -56,15 +56,15 @@ async def test_the_one_silent_worker_is_named_and_retried_alone(watch):
     assert USER_ID not in incident.to_json()
 
 
-async def test_a_fallback_answers_for_a_handler(watch):
+async def test_a_fallback_answers_for_a_handler(simulate):
     policy = Recover(fallback=lambda incident, message: Text(f"no {message.content}"))
-    runtime = await runtime_of(watch(stall_after=0.3, on_stall=policy), clerk=hang)
+    runtime = await runtime_of(simulate(stall_after=0.3, on_stall=policy), clerk=hang)
     assert await runtime.send_message(Text("rope"), agent_id("clerk")) == Text("no rope")
     await runtime.stop_when_idle()
 
 
-async def test_a_send_back_under_a_lock_is_a_deadlock(watch):
-    watchdog = watch(on_stall="abort")
+async def test_a_send_back_under_a_lock_is_a_deadlock(simulate):
+    watchdog = simulate(on_stall="abort")
     async with nothing_left(watchdog):
         with pytest.raises(StallError) as raised:
             await writer_and_critic(watchdog)
@@ -73,8 +73,8 @@ async def test_a_send_back_under_a_lock_is_a_deadlock(watch):
     assert {culprit.blocked_on for culprit in incident.culprits} == {"agent", "lock"}
 
 
-async def test_a_deadlock_between_two_runs_loses_one_victim(watch):
-    watchdog = watch(on_stall=Recover(fallback=lambda incident, message: "gave way"))
+async def test_a_deadlock_between_two_runs_loses_one_victim(simulate):
+    watchdog = simulate(on_stall=Recover(fallback=lambda incident, message: "gave way"))
     locks, both = {"north": asyncio.Lock(), "south": asyncio.Lock()}, asyncio.Barrier(2)
 
     async def trade(agent, message):
@@ -95,8 +95,8 @@ async def test_a_deadlock_between_two_runs_loses_one_victim(watch):
 
 
 @pytest.mark.parametrize("ignore", [True, False])
-async def test_a_hang_far_down_a_publish_aborts_its_run_and_no_other(watch, ignore, caplog):
-    watchdog = watch(stall_after=0.4, on_stall="abort")
+async def test_a_hang_far_down_a_publish_aborts_its_run_and_no_other(simulate, ignore, caplog):
+    watchdog = simulate(stall_after=0.4, on_stall="abort")
 
     async def intake(agent, message):
         await agent.tell("billing", message)
@@ -114,8 +114,8 @@ async def test_a_hang_far_down_a_publish_aborts_its_run_and_no_other(watch, igno
     assert not [record for record in caplog.records if record.name.startswith("autogen")]
 
 
-async def test_inside_a_run_of_the_users_own_the_wait_for_a_publish_raises(watch):
-    watchdog = watch(stall_after=0.3, on_stall="abort")
+async def test_inside_a_run_of_the_users_own_the_wait_for_a_publish_raises(simulate):
+    watchdog = simulate(stall_after=0.3, on_stall="abort")
     runtime = await runtime_of(watchdog, handlers=[], billing=hang)
     with pytest.raises(StallError, match="pipeline"), watchdog.run("pipeline"):  # noqa: PT012
         await runtime.publish_message("x", topic("billing"))
@@ -123,8 +123,8 @@ async def test_inside_a_run_of_the_users_own_the_wait_for_a_publish_raises(watch
             await runtime.stop_when_idle()
 
 
-async def test_a_run_outlasts_its_reply_and_its_callers_timeout(watch):
-    watchdog = watch(stall_after=0.5, on_stall="abort")
+async def test_a_run_outlasts_its_reply_and_its_callers_timeout(simulate):
+    watchdog = simulate(stall_after=0.5, on_stall="abort")
     async with nothing_left(watchdog):
         runtime = await runtime_of(watchdog, clerk=hang)
         with pytest.raises(TimeoutError):
@@ -134,8 +134,8 @@ async def test_a_run_outlasts_its_reply_and_its_callers_timeout(watch):
     assert [incident.run for incident in watchdog.opened] == ["clerk"]
 
 
-async def test_queue_depth_counts_handlers_in_flight(watch):
-    watchdog = watch(stall_after=0.5, on_stall="abort")
+async def test_queue_depth_counts_handlers_in_flight(simulate):
+    watchdog = simulate(stall_after=0.5, on_stall="abort")
 
     async def fan_out(agent, message):
         await asyncio.gather(*(agent.ask("worker", n) for n in range(50)))
@@ -147,20 +147,20 @@ async def test_queue_depth_counts_handlers_in_flight(watch):
     assert raised.value.incident.queue_depth == 51
 
 
-async def test_a_runtime_that_was_never_started_is_named_as_the_cause(watch):
-    watchdog = watch(stall_after=0.3, on_stall="abort")
+async def test_a_runtime_that_was_never_started_is_named_as_the_cause(simulate):
+    watchdog = simulate(stall_after=0.3, on_stall="abort")
     runtime = await runtime_of(watchdog, start=False, clerk=echo)
     with pytest.raises(StallError, match=r"(?s)runtime is not running.*runtime\.start") as raised:
         await runtime.send_message("x", agent_id("clerk"))  # sends too early
     assert raised.value.incident.culprits[0].where.endswith(line_with("sends too early", __file__))
 
 
-async def test_stop_when_idle_after_a_dropped_message_is_a_deadlock(watch):
+async def test_stop_when_idle_after_a_dropped_message_is_a_deadlock(simulate):
     class Censor(DefaultInterventionHandler):
         async def on_publish(self, message, *, message_context):
             return DropMessage
 
-    watchdog = watch(on_stall="abort")
+    watchdog = simulate(on_stall="abort")
     async with nothing_left(watchdog):
         handlers = [StallwatchIntervention(watchdog), Censor()]
         runtime = await runtime_of(watchdog, handlers=handlers, clerk=echo)
@@ -169,12 +169,12 @@ async def test_stop_when_idle_after_a_dropped_message_is_a_deadlock(watch):
             await runtime.stop_when_idle()
 
 
-async def test_a_hung_intervention_handler_is_the_culprit_and_lets_nothing_through(watch):
+async def test_a_hung_intervention_handler_is_the_culprit_and_lets_nothing_through(simulate):
     class Approval(DefaultInterventionHandler):
         async def on_send(self, message, *, message_context, recipient):
             await forever()
 
-    watchdog, clerk = watch(stall_after=0.3, on_stall="abort"), hangs_once("never")
+    watchdog, clerk = simulate(stall_after=0.3, on_stall="abort"), hangs_once("never")
     async with nothing_left(watchdog):
         handlers = [Approval(), StallwatchIntervention(watchdog)]
         runtime = await runtime_of(watchdog, handlers=handlers, clerk=clerk)
@@ -185,8 +185,8 @@ async def test_a_hung_intervention_handler_is_the_culprit_and_lets_nothing_throu
     assert clerk.calls == 0
 
 
-async def test_a_hung_agent_factory_is_the_culprit(watch):
-    watchdog = watch(stall_after=0.3, on_stall="abort")
+async def test_a_hung_agent_factory_is_the_culprit(simulate):
+    watchdog = simulate(stall_after=0.3, on_stall="abort")
     runtime = await runtime_of(watchdog)
     await Acting.register(runtime, "clerk", forever)
     await runtime.add_subscription(TypeSubscription("orders", "clerk"))
@@ -200,14 +200,14 @@ async def test_a_handler_that_blocks_the_loop_is_interrupted(watch):
     async def block(agent, message):
         threading.Event().wait()
 
-    runtime = await runtime_of(watch(stall_after=0.3, on_stall="abort"), clerk=block)
+    runtime = await runtime_of(watch(budgets={"clerk": 1}, on_stall="abort"), clerk=block)
     with pytest.raises(StallError, match="blocks the event loop"):
         await runtime.send_message("x", agent_id("clerk"))
     await runtime.stop_when_idle()
 
 
-async def test_declared_waits_between_subscribers_make_a_deadlock(watch):
-    watchdog = watch(on_stall="abort")
+async def test_declared_waits_between_subscribers_make_a_deadlock(simulate):
+    watchdog = simulate(on_stall="abort")
 
     async def wait_for_the_other(agent, message):
         with stallwatch.waiting_on({"a": "b", "b": "a"}[agent.id.type]):
@@ -221,7 +221,7 @@ async def test_declared_waits_between_subscribers_make_a_deadlock(watch):
     assert sorted(raised.value.incident.cycle) == ["a", "b"]
 
 
-async def test_a_hung_publisher_is_the_culprit_and_not_who_waits_on_it(watch):
+async def test_a_hung_publisher_is_the_culprit_and_not_who_waits_on_it(simulate):
     async def boss(agent, message):
         await agent.tell("helper", message)
         await forever()
@@ -230,7 +230,9 @@ async def test_a_hung_publisher_is_the_culprit_and_not_who_waits_on_it(watch):
         with stallwatch.waiting_on("boss"):
             await forever()
 
-    runtime = await runtime_of(watch(stall_after=0.4, on_stall="abort"), boss=boss, helper=helper)
+    runtime = await runtime_of(
+        simulate(stall_after=0.4, on_stall="abort"), boss=boss, helper=helper
+    )
     with pytest.raises(StallError) as raised:
         await runtime.send_message("go", agent_id("boss"))
     await runtime.stop_when_idle()
@@ -273,8 +275,8 @@ async def ask_again(agent, message):
 @pytest.mark.parametrize(
     "act", [nest, publish, publish_and_linger, storm, send_and_forget, ask_again]
 )
-async def test_messages_that_go_round_are_a_livelock(watch, act):
-    watchdog = watch(on_stall="abort")
+async def test_messages_that_go_round_are_a_livelock(simulate, act):
+    watchdog = simulate(on_stall="abort")
     async with nothing_left(watchdog):
         runtime = await runtime_of(watchdog, ping=act, pong=act)
         await runtime.publish_message(Text("again"), topic("ping"))
@@ -285,12 +287,12 @@ async def test_messages_that_go_round_are_a_livelock(watch, act):
     assert "pong" in incident.cycle
 
 
-async def test_sends_that_nest_for_ever_on_new_data_never_finish_a_step_and_so_stall(watch):
+async def test_sends_that_nest_for_ever_on_new_data_never_finish_a_step_and_so_stall(simulate):
     async def deeper(agent, number):
         await asyncio.sleep(0.01)
         return await agent.ask(other(agent), number + 1)
 
-    watchdog = watch(stall_after=0.5, on_stall="abort")
+    watchdog = simulate(stall_after=0.5, on_stall="abort")
     async with nothing_left(watchdog):
         runtime = await runtime_of(watchdog, ping=deeper, pong=deeper)
         with pytest.raises(StallError, match="no progress"):
@@ -298,8 +300,8 @@ async def test_sends_that_nest_for_ever_on_new_data_never_finish_a_step_and_so_s
         await runtime.stop_when_idle()
 
 
-async def test_cancel_stops_the_run_of_one_id_from_another_thread(watch):
-    watchdog, release = watch(), asyncio.Event()
+async def test_cancel_stops_the_run_of_one_id_from_another_thread(simulate):
+    watchdog, release = simulate(), asyncio.Event()
 
     async def wait(agent, message):
         await release.wait()

@@ -18,9 +18,9 @@ from support.teams import Text, agent_id, nothing_left, runtime_of, topic
 
 
 @pytest.fixture
-async def watchdog(watch):
+async def watchdog(simulate):
     """Would abort at the first false alarm."""
-    watchdog = watch(stall_after=0.6, on_stall="abort")
+    watchdog = simulate(stall_after=0.6, on_stall="abort")
     yield watchdog
     assert not watchdog.opened
     assert not watchdog.engine.runs
@@ -156,8 +156,8 @@ async def test_like_sends_at_once_and_a_countdown_are_no_livelock(watchdog):
     await runtime.stop_when_idle()
 
 
-async def test_a_lock_cycle_with_a_timeout_is_no_deadlock(watch):
-    watchdog, lock = watch(on_stall="abort"), asyncio.Lock()
+async def test_a_lock_cycle_with_a_timeout_is_no_deadlock(simulate):
+    watchdog, lock = simulate(on_stall="abort"), asyncio.Lock()
 
     async def writer(agent, message):
         async with lock:
@@ -214,7 +214,7 @@ async def test_errors_and_drops_end_their_runs_and_reach_the_caller(watchdog):
         await runtime.stop()
 
 
-async def test_a_slow_factory_keeps_stop_when_idle_waiting_in_peace(watch):
+async def test_a_slow_factory_keeps_stop_when_idle_waiting_in_peace(simulate):
     class Plain:
         """Follows the protocol only."""
 
@@ -228,7 +228,7 @@ async def test_a_slow_factory_keeps_stop_when_idle_waiting_in_peace(watch):
         await asyncio.sleep(1.5)
         return Plain()
 
-    watchdog, seen = watch(on_stall="abort"), []
+    watchdog, seen = simulate(on_stall="abort"), []
     runtime = watch_autogen(await runtime_of(watchdog, handlers=[]), watchdog)
     await runtime.register_factory("plain", make)
     await runtime.add_subscription(TypeSubscription("news", "plain"))

@@ -30,6 +30,7 @@ from support.teams import (
     call,
     forever,
     hangs_once,
+    incident_of,
     nothing_left,
     said,
     warm_client,
@@ -82,8 +83,8 @@ KINDS = [RoundRobinGroupChat, SelectorGroupChat, Swarm, MagenticOneGroupChat, Gr
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own runtime", "shared runtime"])
 @pytest.mark.parametrize("kind", KINDS)
-async def test_every_team_is_aborted_and_then_runs_again(watch, kind, shared, caplog):
-    watchdog = watch(stall_after=0.4, on_stall="abort")
+async def test_every_team_is_aborted_and_then_runs_again(simulate, kind, shared, caplog):
+    watchdog = simulate(stall_after=0.4, on_stall="abort")
     async with nothing_left(watchdog):
         agent = buyer(quote_that_hangs_once())
         if shared:
@@ -104,15 +105,15 @@ async def test_every_team_is_aborted_and_then_runs_again(watch, kind, shared, ca
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_every_team_finishes_after_a_retry(watch, kind):
-    watchdog = watch(stall_after=0.4, on_stall="retry")
+async def test_every_team_finishes_after_a_retry(simulate, kind):
+    watchdog = simulate(stall_after=0.4, on_stall="retry")
     team = watched(team_of(kind, buyer(quote_that_hangs_once())), watchdog)
     assert "12 euros" in said(await team.run(task="Order valves."))
 
 
 @pytest.mark.parametrize("policy", ["abort", "retry"])
 async def test_a_sync_tool_is_stopped_on_its_thread(watch, policy):
-    watchdog, ended = watch(stall_after=0.4, on_stall=policy), []
+    watchdog, ended = watch(budgets={"quote": 1}, on_stall=policy), []
 
     def quote(part: str) -> str:
         try:
@@ -195,9 +196,11 @@ CODE = "```python\nprint(1)\n```"
 
 @pytest.mark.filterwarnings("ignore:No approval function")
 @pytest.mark.parametrize("stuck", STUCK)
-async def test_a_fallback_stands_in_for_the_innermost_step(watch, stuck):
+async def test_a_fallback_stands_in_for_the_innermost_step(simulate, stuck):
     make, path = STUCK[stuck]
-    watchdog = watch(stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "sold out"))
+    watchdog = simulate(
+        stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "sold out")
+    )
     async with nothing_left(watchdog):
         team = RoundRobinGroupChat([make(), Speaker("last")], name="shop", max_turns=2)
         *_, replaced, last = said(await watched(team, watchdog).run(task=CODE))
@@ -208,8 +211,8 @@ async def test_a_fallback_stands_in_for_the_innermost_step(watch, stuck):
 
 @pytest.mark.filterwarnings("ignore:No approval function")
 @pytest.mark.parametrize("stuck", STUCK)
-async def test_cancel_ends_whatever_is_stuck_and_the_team_can_start_again(watch, stuck, caplog):
-    watchdog = watch()
+async def test_cancel_ends_whatever_is_stuck_and_the_team_can_start_again(simulate, stuck, caplog):
+    watchdog = simulate()
     team = watched(team_of(RoundRobinGroupChat, STUCK[stuck][0]()), watchdog, run_id="order-17")
     for _ in range(2):
         async with nothing_left(watchdog):
@@ -223,7 +226,7 @@ async def test_cancel_ends_whatever_is_stuck_and_the_team_can_start_again(watch,
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_silent_model_api_is_retried(watch, model, stream):
-    watchdog = watch(stall_after=1.5, on_stall="retry")
+    watchdog = watch(budgets={"gpt-4o-mini": 2}, on_stall="retry")
     client = await warm_client(model)
     model.play(Say("Half a reply", gap=600) if stream else Silence(), Say("Whole reply."))
     agent = AssistantAgent("novelist", client, model_client_stream=stream)
@@ -234,8 +237,8 @@ async def test_a_silent_model_api_is_retried(watch, model, stream):
 
 
 @pytest.mark.parametrize("part", ["select_speaker", "termination_condition"])
-async def test_the_managers_own_work_can_be_the_culprit(watch, part):
-    watchdog, act = watch(stall_after=0.3, on_stall="abort"), hangs_once(None)
+async def test_the_managers_own_work_can_be_the_culprit(simulate, part):
+    watchdog, act = simulate(stall_after=0.3, on_stall="abort"), hangs_once(None)
     options = {"selector_func": act}
     if part == "termination_condition":
         options = {part: FunctionalTermination(act)}
@@ -246,32 +249,32 @@ async def test_the_managers_own_work_can_be_the_culprit(watch, part):
     assert said(await team.run(task="Again."))[-1] == "buyer 1"
 
 
-async def test_a_fallback_can_choose_the_speaker(watch):
-    watchdog = watch(stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "idler"))
+async def test_a_fallback_can_choose_the_speaker(simulate):
+    watchdog = simulate(stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "idler"))
     team = team_of(SelectorGroupChat, Speaker("buyer"), selector_func=never)
     assert said(await watched(team, watchdog).run(task="Order."))[-1] == "idler 1"
 
 
-async def test_a_hang_is_noticed_while_the_reader_is_away(watch):
-    watchdog = watch(stall_after=0.3, on_stall="abort")
+async def test_a_hang_is_noticed_while_the_reader_is_away(simulate):
+    watchdog = simulate(stall_after=0.3, on_stall="abort")
     team = watched(team_of(RoundRobinGroupChat, Speaker("buyer", hangs_once("ok"))), watchdog)
     async with nothing_left(watchdog):
         stream = team.run_stream(task="Order.")
         await anext(stream)
-        await asyncio.to_thread(watchdog.wait_for)
+        await incident_of(watchdog)
         await asyncio.sleep(0.3)
         with pytest.raises(StallError):
             await anext(stream)
     assert said(await team.run(task="Again."))[-1] == "ok"
 
 
-async def test_an_escaped_cancellation_leaves_everybody_waiting(watch):
+async def test_an_escaped_cancellation_leaves_everybody_waiting(simulate):
     async def speak(messages):
         if agent.turns == 1:
             raise asyncio.CancelledError
         return "ok"
 
-    watchdog, agent = watch(on_stall="abort"), Speaker("librarian", speak)
+    watchdog, agent = simulate(on_stall="abort"), Speaker("librarian", speak)
     team = watched(team_of(RoundRobinGroupChat, agent), watchdog)
     async with nothing_left(watchdog):
         with pytest.raises(StallError, match=r"(?s)everybody waits.*librarian, failed"):
@@ -280,12 +283,12 @@ async def test_an_escaped_cancellation_leaves_everybody_waiting(watch):
 
 
 @pytest.mark.filterwarnings("ignore:Intervention handler on_response returned None")
-async def test_a_dropped_reply_leaves_everybody_waiting(watch):
+async def test_a_dropped_reply_leaves_everybody_waiting(simulate):
     class Censor(DefaultInterventionHandler):
         async def on_publish(self, message, *, message_context):
             return DropMessage if hasattr(message, "response") else message
 
-    watchdog = watch(on_stall="abort")
+    watchdog = simulate(on_stall="abort")
     runtime = SingleThreadedAgentRuntime(intervention_handlers=[Censor()])
     runtime.start()
     team = watched(team_of(RoundRobinGroupChat, Speaker("a"), runtime=runtime), watchdog)
@@ -294,8 +297,7 @@ async def test_a_dropped_reply_leaves_everybody_waiting(watch):
     await runtime.stop()
 
 
-async def test_a_turn_that_ignores_cancellation_does_not_keep_the_caller(watch, monkeypatch):
-    monkeypatch.setattr("stallwatch.recovery.stopping.CLEAN_UP", 0.5)
+async def test_a_turn_that_ignores_cancellation_does_not_keep_the_caller(simulate):
     release = asyncio.Event()
 
     async def stubborn(messages):
@@ -306,7 +308,7 @@ async def test_a_turn_that_ignores_cancellation_does_not_keep_the_caller(watch, 
                 continue
         return "late"
 
-    watchdog = watch(stall_after=0.3, on_stall="abort")
+    watchdog = simulate(stall_after=0.3, on_stall="abort")
     team = watched(team_of(RoundRobinGroupChat, Speaker("mule", stubborn)), watchdog)
     try:
         with pytest.raises(StallError):
@@ -325,21 +327,21 @@ def graph_of(agents, *edges):
     return GraphFlow(agents, builder.build(), name="claims")
 
 
-async def test_one_hung_branch_of_a_graph_is_retried_and_the_join_fires(watch):
+async def test_one_hung_branch_of_a_graph_is_retried_and_the_join_fires(simulate):
     agents = [Speaker("intake"), Speaker("a"), Speaker("b", hangs_once("b")), Speaker("payout")]
     edges = [("intake", "a"), ("intake", "b"), ("a", "payout"), ("b", "payout")]
-    watchdog = watch(stall_after=0.3, on_stall="retry")
+    watchdog = simulate(stall_after=0.3, on_stall="retry")
     result = await watched(graph_of(agents, *edges), watchdog).run(task="Claim.")
     assert said(result)[1:] == ["intake 1", "a 1", "b", "payout 1"]
     assert watchdog.opened[0].branches == 2
 
 
 @pytest.mark.parametrize("failing", ["into the branch", "into the join"])
-async def test_a_join_that_never_fires_is_a_dead_end(watch, failing):
+async def test_a_join_that_never_fires_is_a_dead_end(simulate, failing):
     agents = [Speaker(name) for name in ("intake", "a", "b", "payout")]
     early, late = ("never", None) if failing == "into the branch" else ("intake", "never")
     edges = [("intake", "a", "intake"), ("intake", "b", early), ("a", "payout")]
-    watchdog = watch(on_stall="abort")
+    watchdog = simulate(on_stall="abort")
     await watched(graph_of(agents, *edges, ("b", "payout", late)), watchdog).run(task="Claim.")
     [incident] = watchdog.opened
     assert incident.summary == 'Dead end: "claims" returned, but payout never ran'
@@ -347,8 +349,8 @@ async def test_a_join_that_never_fires_is_a_dead_end(watch, failing):
 
 
 @pytest.mark.parametrize("names", ["ab", "abc"])
-async def test_handoffs_that_go_round_are_a_livelock_and_the_swarm_runs_again(watch, names):
-    watchdog, solved = watch(on_stall="abort"), []
+async def test_handoffs_that_go_round_are_a_livelock_and_the_swarm_runs_again(simulate, names):
+    watchdog, solved = simulate(on_stall="abort"), []
 
     def passes_to(target):
         return Scripted(lambda messages: "Done." if solved else [call(f"transfer_to_{target}")])
@@ -365,34 +367,34 @@ async def test_handoffs_that_go_round_are_a_livelock_and_the_swarm_runs_again(wa
     assert said(await team.run(task="Help."))[-1] == "Done."
 
 
-async def test_a_tool_that_keeps_failing_is_a_livelock_within_one_turn(watch):
+async def test_a_tool_that_keeps_failing_is_a_livelock_within_one_turn(simulate):
     async def quote(part: str) -> str:
         raise LookupError("no such part")
 
-    agent = watched(buyer(quote, max_tool_iterations=500), watch(on_stall="abort"))
+    agent = watched(buyer(quote, max_tool_iterations=500), simulate(on_stall="abort"))
     with pytest.raises(StallError, match="quote keeps running with the same input"):
         await agent.run(task="Order.")
 
 
-async def test_a_team_that_only_polls_stalls_however_much_it_says(watch):
+async def test_a_team_that_only_polls_stalls_however_much_it_says(simulate):
     async def poll(messages):
         await asyncio.sleep(0.3)
         return "Not yet."
 
     team = RoundRobinGroupChat([Speaker("poller", poll)])
     with pytest.raises(StallError, match="nothing but poll"):
-        await watched(team, watch(stall_after=1.5, on_stall="abort")).run(task="Wait.")
+        await watched(team, simulate(stall_after=1.5, on_stall="abort")).run(task="Wait.")
 
 
 @pytest.mark.parametrize(("chunk", "kind"), [("We are sorry. ", "livelock"), (" ", "stall")])
-async def test_a_stream_with_nothing_new_in_it_is_stopped(watch, chunk, kind):
+async def test_a_stream_with_nothing_new_in_it_is_stopped(simulate, chunk, kind):
     class Parrot(Speaker):
         async def on_messages_stream(self, messages, cancellation_token):
             while True:
                 yield ModelClientStreamingChunkEvent(content=chunk, source=self.name)
                 await asyncio.sleep(0.001)
 
-    watchdog = watch(stall_after=1, on_stall="abort")
+    watchdog = simulate(stall_after=1, on_stall="abort")
     with pytest.raises(StallError) as raised:
         await watched(team_of(RoundRobinGroupChat, Parrot("parrot")), watchdog).run(task="Say.")
     assert raised.value.incident.kind == kind

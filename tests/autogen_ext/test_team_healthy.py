@@ -35,9 +35,9 @@ LONG = 1.3  # twice the limit
 
 
 @pytest.fixture
-async def watchdog(watch):
+async def watchdog(simulate):
     """Would abort at the first false alarm."""
-    watchdog = watch(stall_after=0.6, on_stall="abort")
+    watchdog = simulate(stall_after=0.6, on_stall="abort")
     yield watchdog
     assert not watchdog.opened
     assert not watchdog.engine.runs
@@ -66,7 +66,7 @@ async def test_a_person_may_think_for_long_and_repeat_themselves(watchdog, in_te
     pauses = [0] * 8 + [LONG]
 
     def answer(prompt):
-        time.sleep(pauses.pop())
+        watchdog.advance(pauses.pop())
         return "Go on."
 
     async def parrot(messages):
@@ -99,7 +99,7 @@ async def test_a_paused_team_is_no_stall(watchdog):
 
 
 async def test_tokens_are_progress(watch, model):
-    watchdog, text = watch(stall_after=1.5, on_stall="abort"), " ".join(map(str, range(20)))
+    watchdog, text = watch(stall_after=3, on_stall="abort"), " ".join(map(str, range(36)))
     client = await warm_client(model)
     model.play(Say(text, gap=0.12))
     team = RoundRobinGroupChat([AssistantAgent("a", client, model_client_stream=True)], max_turns=1)
@@ -115,7 +115,7 @@ async def test_a_sync_tool_reports_progress_from_the_thread_that_it_always_had(w
 
     def crunch() -> str:
         for _ in range(13):
-            time.sleep(0.1)
+            watchdog.advance(0.1)
             stallwatch.mark_progress()
         return f"{threading.current_thread().name.partition('_')[0]} {mine.get()}"
 
@@ -195,14 +195,14 @@ async def test_a_blocked_loop_never_makes_a_team_look_idle(watch):
     assert not watchdog.opened
 
 
-async def test_teams_on_one_runtime_are_kept_apart(watch):
-    watchdog = watch(stall_after=0.6, on_stall="abort")
+async def test_teams_on_one_runtime_are_kept_apart(simulate):
+    watchdog = simulate(stall_after=0.6, on_stall="abort")
     runtime = SingleThreadedAgentRuntime(intervention_handlers=[StallwatchIntervention(watchdog)])
     runtime.start()
 
     async def slowly(messages):
         await asyncio.sleep(0.1)
-        return str(time.monotonic())
+        return str(watchdog.clock())
 
     def team(name, speak):
         return RoundRobinGroupChat([Speaker("a", speak)], name=name, runtime=runtime, max_turns=20)

@@ -6,8 +6,8 @@ from stallwatch_autogen import watch as watched
 from support.teams import Scripted, call
 
 
-async def test_asking_again_and_again_for_a_tool_that_is_not_there_is_a_livelock(watch):
+async def test_asking_again_and_again_for_a_tool_that_is_not_there_is_a_livelock(simulate):
     agent = AssistantAgent("clerk", Scripted(lambda _: [call("made_up")]), max_tool_iterations=40)
     with pytest.raises(StallError, match="unknown tool keeps running") as stopped:
-        await watched(agent, watch(on_stall="abort")).run(task="Go.")
+        await watched(agent, simulate(on_stall="abort")).run(task="Go.")
     assert "made_up" not in stopped.value.incident.to_json()

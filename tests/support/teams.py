@@ -22,6 +22,7 @@ from autogen_core.models import AssistantMessage, CreateResult, RequestUsage, Us
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
 from stallwatch_autogen import StallwatchIntervention
+from support import PATIENCE
 
 USER_ID = "user-4417"  # the key of every agent; no incident may hold it
 INFO = {
@@ -146,7 +147,10 @@ def said(result):
 
 
 async def incident_of(watchdog, status="open", count=1):
-    return await asyncio.to_thread(watchdog.wait_for, status, count)
+    async with asyncio.timeout(PATIENCE):
+        while len(found := watchdog.having(status)) < count:
+            await asyncio.sleep(0.05)
+    return found[count - 1]
 
 
 @asynccontextmanager
@@ -154,6 +158,6 @@ async def nothing_left(watchdog):
     """The block leaves no task running and no run open."""
     before = asyncio.all_tasks()
     yield
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(PATIENCE):
         while asyncio.all_tasks() - before or watchdog.engine.runs:
             await asyncio.sleep(0.01)
