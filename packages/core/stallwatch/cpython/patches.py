@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
+from stallwatch.cpython.loading import after_import
 from stallwatch.model.guard import guarded
 
 _patches: list[Patch] = []
@@ -33,6 +36,27 @@ class Patch:
         if not self._holders and (undo := self._made.pop("undo", None)):
             with guarded("undoing a change to the process"):
                 undo.close()
+
+
+class LibraryPatch(Patch):
+    """A change to a module, which waits until the program has imported that module itself."""
+
+    def __init__(self, name: str, change: Callable[[Any], AbstractContextManager[object]]) -> None:
+        super().__init__(lambda: change(sys.modules[name]))
+        self._name, self._awaited, self._loaded = name, False, False
+
+    def hold(self, holder: object) -> None:
+        self._holders.add(holder)
+        if self._loaded:
+            super().hold(holder)
+        elif not self._awaited:
+            self._awaited = True
+            after_import(self._name, self._imported)
+
+    def _imported(self) -> None:
+        self._loaded = True
+        for holder in list(self._holders)[:1]:
+            super().hold(holder)
 
 
 def release_all(holder: object) -> None:

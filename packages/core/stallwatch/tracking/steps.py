@@ -413,6 +413,24 @@ class Step:
             pass  # a generator or coroutine that is being finalised from another context
         self.close(error)
 
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop is in force, so that nothing new starts inside this step."""
+        return self.order is not None and self.order.fired
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a stop has reached this step, so that its result is dropped."""
+        return self.order is not None and self in self.order.struck
+
+    def stop_error(self, *, new_work: bool = False) -> BaseException | None:
+        """What to raise if this step is being stopped."""
+        return order.error(self) if (order := self.order) is not None and order.fired else None
+
+    def note_life(self) -> None:
+        """A sign of life, from code that must not raise."""
+        self.alive = self.run.clock()
+
     def heartbeat(self) -> None:
         """A sign of life. Raises if this step is being stopped."""
         if (order := self.order) is not None and order.fired:
@@ -441,6 +459,12 @@ class Step:
     def excuse(self, seconds: float = 0.0) -> None:
         """This step is meant to be quiet for so long. Its clocks and the run's start after that."""
         self.excused = max(self.excused, self.run.clock() + seconds)
+
+    def end_excuse(self, until: float) -> None:
+        """Take back what is left of the excuse that lasts until then, if none has outlasted it."""
+        if self.excused == until:
+            self.excused = min(until, self.run.clock())
+            self.run.look_by(self.excused + self.run.settle)
 
     @contextmanager
     def fanning_out(self) -> Iterator[None]:
