@@ -8,7 +8,15 @@ from typing import Any, Self, cast
 
 from stallwatch.alerts import callback, channels, jsonl, logger
 from stallwatch.cpython.processes import NO_LATE_THREADS, is_worker
-from stallwatch.detectors import dead_end, deadlock, exit_hang, inferred, livelock, stall
+from stallwatch.detectors import (
+    dead_end,
+    deadlock,
+    exit_hang,
+    inferred,
+    livelock,
+    stall,
+    unanswered,
+)
 from stallwatch.detectors.scene import Detector
 from stallwatch.engine.default import default
 from stallwatch.engine.engine import Engine
@@ -17,6 +25,7 @@ from stallwatch.http import plugin as http
 from stallwatch.model.durations import Duration
 from stallwatch.model.errors import SettingError
 from stallwatch.model.http_limits import HttpLimits
+from stallwatch.model.ids import chosen
 from stallwatch.model.incident import Incident
 from stallwatch.model.policy import Policy
 from stallwatch.model.settings import Settings
@@ -34,6 +43,7 @@ class Watchdog:
         *,
         stall_after: Duration | None = None,
         silent_after: Duration | None = None,
+        human_limit: Duration | None = None,
         budgets: Mapping[str, Duration] | str | None = None,
         on_stall: Policy | Mapping[str, Policy] | None = None,
         http: HttpLimits | Mapping[str, Any] | str | None = None,
@@ -45,6 +55,7 @@ class Watchdog:
         incident_log: str | os.PathLike[str] | None = None,
         store: str | None = None,
         run_id: str | None = None,
+        metadata_keys: Sequence[str] | str | None = None,
         on_incident: Callable[[Incident], object] | None = None,
         plugins: Iterable[object] = (),
         clock: Callable[[], float] | None = None,
@@ -61,9 +72,17 @@ class Watchdog:
         if pings_now or (NO_LATE_THREADS and engine.threaded and not is_worker()):
             engine.start()
 
-    def run(self, name: str, *, id: str | None = None) -> Run:
-        """A run, to use in a `with`. Processes that share a store share the runs of equal `id`."""
-        return Run(self.engine, name, self.settings.run_id if id is None else str(id))
+    def run(
+        self, name: str, *, id: str | None = None, ids: Mapping[str, object] | None = None
+    ) -> Run:
+        """A run, to use in a `with`. Processes that share a store share the runs of equal `id`.
+
+        `ids`, such as a ticket's number, are shown on its incidents, and find it in the commands.
+        """
+        run = Run(self.engine, name, self.settings.run_id if id is None else str(id))
+        if ids:
+            run.ids = chosen(ids, None, ())
+        return run
 
     def cancel(self, run_id: str) -> bool:
         """Stop a run and all inside it; its caller gets a `StallError`. False if it isn't open."""
@@ -98,6 +117,7 @@ def _detectors() -> dict[Detector, str]:
         inferred.InferredDeadlocks().detect: "the detector of deadlocks in stacks",
         livelock.detect: "the detector of loops",
         dead_end.DeadEnds().detect: "the detector of dead ends",
+        unanswered.detect: "the limit on waits for a person",
         stall.detect: "the stall timer",
         exit_hang.ExitHang().detect: "the detector of exit hangs",
     }

@@ -18,6 +18,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, TypeVar
 
 from stallwatch.adapter.marks import Mark, Marks
+from stallwatch.model.ids import chosen
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.fingerprint import mark_of
 from stallwatch.tracking.laps import reads_as_failure
@@ -63,7 +64,10 @@ class Spec(Call):
         ids: Mapping[str, object] | None = None,
         metadata: Mapping[str, object] | None = None,
     ) -> Step:
-        """A step of the run that this call is made in, or else a new run."""
+        """A step of the run that this call is made in, or else a new run.
+
+        `ids` find its conversation again. Of `metadata`, only the user's `metadata_keys` are kept.
+        """
         parent, mark = self.parent, self.mark
         if mark is None or (parent is not None and mark.joins(parent)):
             assert parent is not None
@@ -71,6 +75,10 @@ class Spec(Call):
         else:
             step = mark.watchdog.run(name, id=self.run_id(input))
             step.input, step.agent = input, agent
+        if ids or metadata:
+            self.ids = chosen(ids, metadata, step.run.host.settings.metadata_keys)
+            if step.parent is None:
+                step.run.ids = self.ids
         return step
 
     def run_id(self, input: Any) -> Any:

@@ -15,7 +15,8 @@ from stallwatch.model.names import plain
 def command(run: str, store: str, timeout: float) -> None:
     """Stop a run, in every process that has it open. Its caller gets a StallError.
 
-    RUN is an id from an alert or from `stallwatch top`, or a name that only one open run has.
+    RUN is an id from an alert or from `stallwatch top`. A name will do, or an id such as a
+    LangGraph thread_id, if only one open run has it.
     The processes and their other runs go on. The exit status is 1 if the run has not closed
     within --timeout.
     """

@@ -18,7 +18,8 @@ from stallwatch.model.names import plain
 def command(run: str, store: str, timeout: float, stacks: bool, as_json: bool) -> None:
     """Say what each open step of a run is doing now, and at which line.
 
-    RUN is an id from an alert or from `stallwatch top`, or a name that only one open run has.
+    RUN is an id from an alert or from `stallwatch top`. A name will do, or an id such as a
+    LangGraph thread_id, if only one open run has it.
     Nobody is alerted, and the run goes on.
     """
     for process, reply in answers(store, "dump", run, timeout):

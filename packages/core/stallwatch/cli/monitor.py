@@ -13,7 +13,7 @@ from stallwatch.cli.stores import store_option
 
 @click.command("monitor")
 @store_option
-@settings_options(without=("store", "on_stall", "http", "run_id"))
+@settings_options(without=("store", "on_stall", "http", "run_id", "human_limit", "metadata_keys"))
 def command(store: str, settings: dict[str, Any]) -> None:
     """Watch all processes that share a store, from outside.
 

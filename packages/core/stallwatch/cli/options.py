@@ -17,6 +17,7 @@ Command = Callable[..., Any]
 _FLAGS: dict[str, tuple[str, str]] = {
     "stall_after": ("TIME", "Alert when a run makes no progress this long: 90s, 5m. Default: 5m."),
     "silent_after": ("TIME", "Alert when one step is silent this long. Default: --stall-after."),
+    "human_limit": ("TIME", "Alert when a person is waited for this long. Default: never."),
     "budgets": ("JSON", 'How long named steps may be quiet: {"search": "20m"}.'),
     "on_stall": ("POLICY", "alert (the default), abort, retry, or a JSON table by step name."),
     "http": ("JSON", 'Limits on HTTP calls: {"first_byte": "60s", "idle": "30s"}.'),
@@ -27,6 +28,7 @@ _FLAGS: dict[str, tuple[str, str]] = {
     "ping_when_idle": ("", "Keep pinging while no run is open."),
     "incident_log": ("FILE", "Append incidents to this JSON Lines file."),
     "store": ("URL", "Share state between processes: local, sqlite:///path, redis://host or none."),
+    "metadata_keys": ("KEYS", "Show these keys of a call's metadata in alerts: user_id,ticket."),
     "run_id": ("ID", "The id of this process's runs. Processes with equal ids share a run."),
 }
 

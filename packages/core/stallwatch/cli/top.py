@@ -23,38 +23,39 @@ UNCUT = 10_000  # columns, when the output is no terminal
 
 
 @click.command("top")
+@click.argument("run", required=False)
 @store_option
 @click.option("--once", is_flag=True, help="Print all runs once. The default in a pipe.")
 @click.option("--json", "as_json", is_flag=True, help="Print them once, as a JSON object.")
-def command(store: str, once: bool, as_json: bool) -> None:
+def command(run: str | None, store: str, once: bool, as_json: bool) -> None:
     """Show all open runs, the quietest first, with their steps, waits and incidents.
 
-    Ctrl-C leaves.
+    With RUN, only those of this name or id, such as a LangGraph thread_id. Ctrl-C leaves.
     """
     with opened(store) as shared:
         picture = Picture(shared)
         picture.refresh()
         console = Console()
         if as_json:
-            click.echo(json.dumps(overview(picture)))
+            click.echo(json.dumps(overview(picture, only=run)))
         elif not console.is_terminal:
             with (console := Console(width=UNCUT)).capture() as page:
-                console.print(draw(overview(picture), console.width))
+                console.print(draw(overview(picture, only=run), console.width))
             click.echo("\n".join(line.rstrip() for line in page.get().splitlines()))
         elif once or console.is_dumb_terminal:
-            console.print(draw(overview(picture), console.width))
+            console.print(draw(overview(picture, only=run), console.width))
         else:
             log.setLevel(logging.ERROR)  # the screen says what a warning would
             with contextlib.suppress(KeyboardInterrupt):
-                _follow(picture, console)
+                _follow(picture, console, run)
 
 
-def _follow(picture: Picture, console: Console) -> None:
+def _follow(picture: Picture, console: Console, run: str | None) -> None:
     trouble = ""
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             width, height = console.size
-            live.update(draw(overview(picture, height), width, height, trouble), refresh=True)
+            live.update(draw(overview(picture, height, run), width, height, trouble), refresh=True)
             time.sleep(REFRESH)
             try:
                 picture.refresh()

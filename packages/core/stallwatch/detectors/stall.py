@@ -80,7 +80,9 @@ def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iter
             remedy="run",
         )
         return
-    asking = {step for step in overdue if is_at_terminal(scene, step)}
+    patience = scene.settings.human_limit or inf
+    in_time = (step for step in overdue if now < max(step.started, run.progressed) + patience)
+    asking = {step for step in in_time if is_at_terminal(scene, step)}
     yield from (Excuse(step, RECHECK) for step in asking)
     overdue = [step for step in overdue if step not in asking]
     edges = _wait_edges(scene, overdue)

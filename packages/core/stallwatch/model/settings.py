@@ -18,6 +18,7 @@ from stallwatch.model.policy import Policies
 
 STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
+MAX_METADATA_KEYS = 16
 PREFIX = "STALLWATCH_"
 
 # For a setting that has neither an argument nor a variable. `stallwatch run` puts its store here.
@@ -33,6 +34,7 @@ class Settings:
     stall_after: float = STALL_AFTER
     silent_after: float = STALL_AFTER
     model_patience: float | None = MODEL_PATIENCE  # None once the user has set a limit
+    human_limit: float | None = None
     budgets: Mapping[str, float] = field(default_factory=dict)
     on_stall: Policies = field(default_factory=Policies)
     http: HttpLimits | None = None
@@ -44,6 +46,7 @@ class Settings:
     incident_log: Path | None = None
     store: str | None = field(default=None, repr=False)
     run_id: str | None = None
+    metadata_keys: tuple[str, ...] = ()
     given: frozenset[str] = frozenset()  # the names of those that came as arguments
 
     @property
@@ -134,6 +137,15 @@ def _urls(value: object) -> tuple[str, ...]:
     return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
 
 
+def _metadata_keys(value: object) -> tuple[str, ...]:
+    given = _decoded(value, '["user_id", "ticket"]')
+    texts = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    keys = dict.fromkeys(key.strip() for text in texts for key in _text(text).split(","))
+    if len(keys) > MAX_METADATA_KEYS:
+        raise ValueError(f"expected at most {MAX_METADATA_KEYS} keys, got {len(keys)}")
+    return tuple(filter(None, keys))
+
+
 def _switch(value: object) -> bool:
     from click import BOOL, BadParameter
 
@@ -157,6 +169,7 @@ def writable_file(value: Any) -> Path:
 PARSERS: dict[str, Callable[[Any], object]] = {
     "stall_after": seconds,
     "silent_after": seconds,
+    "human_limit": seconds,
     "budgets": _budgets,
     "on_stall": _on_stall,
     "http": _http,
@@ -168,6 +181,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "incident_log": writable_file,
     "store": _store,
     "run_id": _text,
+    "metadata_keys": _metadata_keys,
 }
 
 

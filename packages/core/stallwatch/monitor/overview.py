@@ -16,8 +16,11 @@ from stallwatch.tracking.tree import MAX_PATH
 Data = dict[str, Any]
 
 
-def overview(picture: Picture, limit: int | None = None) -> Data:
-    """The quietest runs come first, and only `limit` of them are listed."""
+def overview(picture: Picture, limit: int | None = None, only: str | None = None) -> Data:
+    """The quietest runs come first, and only `limit` of them are listed.
+
+    `only` leaves out all runs but those with this id or name, or with it among their `ids`.
+    """
     now = picture.clock()
     # A monitor that has ended no longer keeps its incidents up to date.
     processes = [p for p in picture.processes.values() if p.runs or not p.lapsed]
@@ -26,10 +29,15 @@ def overview(picture: Picture, limit: int | None = None) -> Data:
     for incident in incidents.values():
         by_run.setdefault(incident.run_id, []).append(incident)
     runs = sorted((parts.values() for parts in picture.runs.values()), key=_moved)
+    unlisted = sum(process.card.unlisted for process in processes)
+    if only is not None:
+        runs, unlisted = [parts for parts in runs if any(p.record.goes_by(only) for p in parts)], 0
+        shown = {part.record.id for parts in runs for part in parts}
+        incidents = {id: each for id, each in incidents.items() if each.run_id in shown}
     return {
         "version": FORMAT,
         "store": picture.store.name,
-        "open_runs": len(runs) + sum(process.card.unlisted for process in processes),
+        "open_runs": len(runs) + unlisted,
         "runs": [_run(parts, by_run, now) for parts in runs[:limit]],
         "processes": [_process(process) for process in processes if process.runs],
         "incidents": [asdict(each) for each in sorted(incidents.values(), key=lambda i: i.at)],
@@ -57,6 +65,7 @@ def _run(parts: Collection[Part], by_run: dict[str | None, list[Incident]], now:
     return {
         "id": first.record.id,
         "name": first.record.name,
+        "ids": {key: id for _, record in parts for key, id in record.ids.items()},
         "state": state,
         "age": _ago(first.record.steps[0].started, first, now),
         "quiet_for": round(max(now - _moved(parts), 0.0), 3),

@@ -24,13 +24,14 @@ class Answer(NamedTuple):
 
 
 def find(picture: Picture, wanted: str) -> tuple[str, list[Process]]:
-    """A run's id and its processes, from that id or from a name that only one open run has."""
+    """A run's id and its processes, from that id, or from a name or one of its `ids` that only
+    one open run has."""
     picture.refresh()
     parts = [part for parts in picture.runs.values() for part in parts.values()]
     spellings = {storable(wanted), storable(wanted.strip())}
     found = [part for part in parts if part.record.id in spellings]
     if not found:
-        found = [part for part in parts if part.record.name in spellings]
+        found = [part for part in parts if part.record.goes_by(wanted)]
         # Runs of lost processes linger, and must not make a live run's name ambiguous.
         found = [p for p in found if not picture.processes[p.source.id].lapsed] or found
     ids = sorted({part.record.id for part in found})
@@ -41,7 +42,7 @@ def find(picture: Picture, wanted: str) -> tuple[str, list[Process]]:
         )
     if len(ids) > 1:
         listed = ", ".join(map(plain, ids[:MAX_LISTED])) + ", …" * (len(ids) > MAX_LISTED)
-        raise NoSuchRun(f'{len(ids)} open runs are named "{plain(wanted)}"; give an id: {listed}')
+        raise NoSuchRun(f'{len(ids)} open runs go by "{plain(wanted)}"; give an id: {listed}')
     owners = dict.fromkeys(part.source.id for part in parts if part.record.id == ids[0])
     return ids[0], [picture.processes[id] for id in owners]
 

@@ -7,12 +7,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from stallwatch.model.durations import spoken
+from stallwatch.model.ids import listed
 from stallwatch.model.names import plain
 from stallwatch.monitor.overview import Data
 
 STEPS_ON_SCREEN = 4  # of one run
 INCIDENTS_ON_SCREEN = 5
-WIDE = 110  # columns, from which a step's process is shown
+WIDE = 110  # columns, from which a run's ids and a step's process are shown
 
 _CALM = {"running": "green", "waiting": "cyan", "paused": "blue"}
 
@@ -49,7 +50,7 @@ def _headline(view: Data) -> str:
 def _table(view: Data, room: int | None, wide: bool) -> tuple[Table, int]:
     processes = {p["id"]: f"{p['program']} {p['pid']}@{p['host']}" for p in view["processes"]}
     rows: list[list[Text]] = []
-    shown = 0
+    shown, with_ids = 0, wide and any(run["ids"] for run in view["runs"])
     for run in view["runs"]:
         if room is not None and len(rows) >= room:
             break
@@ -60,6 +61,7 @@ def _table(view: Data, room: int | None, wide: bool) -> tuple[Table, int]:
         cells = [
             _text(run["id"]),
             _text(run["name"], "bold"),
+            *([_text(listed(run["ids"]), "dim")] if with_ids else []),
             _text(run["state"].replace("_", " "), _CALM.get(run["state"], "bold red")),
             _text(spoken(run["quiet_for"])),
             _text(f"{run['steps_completed']:,}"),
@@ -72,6 +74,7 @@ def _table(view: Data, room: int | None, wide: bool) -> tuple[Table, int]:
     columns = [
         Column("ID", no_wrap=True, max_width=(36 if wide else 18) if cut else None),
         Column("RUN", no_wrap=True, max_width=(24 if wide else 14) if cut else None),
+        *([Column("IDS", no_wrap=True, max_width=28 if cut else None)] if with_ids else []),
         Column("STATE", no_wrap=True),
         Column("QUIET", no_wrap=True, justify="right"),
         Column("DONE", no_wrap=True, justify="right"),

@@ -100,6 +100,7 @@ class Entry:
             label(last[0], last[1]) if last else None,
             last[3] if last else 0.0,
             unlisted,
+            run.known_by(steps[:MAX_STEPS]),
         )
 
 

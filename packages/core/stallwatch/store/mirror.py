@@ -76,6 +76,7 @@ class Mirror:
         run.steps, run.waits = {run: None}, {}
         run.started, run.alive, run.moved, run.completed = inf, -inf, -inf, 0
         run.history.clear()
+        run.ids = {key: id for part in parts.values() for key, id in part.record.ids.items()}
         for (process, key), (source, record) in sorted(parts.items(), key=_by_last_step):
             steps: dict[int | None, Step] = {}
             for told in record.steps:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwatch.model.guard import warn_once
+from stallwatch.model.ids import matches
 from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
 from stallwatch.store.base import FORMAT
@@ -77,6 +78,7 @@ class RunRecord(Struct, tag="run", omit_defaults=True, gc=False):
     last_step: str | None = None
     last_step_at: float = 0.0
     unlisted: int = 0  # open steps past the limit
+    ids: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         known: set[int | None] = {None}
@@ -91,6 +93,10 @@ class RunRecord(Struct, tag="run", omit_defaults=True, gc=False):
     @property
     def name(self) -> str:
         return self.steps[0].name
+
+    def goes_by(self, wanted: str) -> bool:
+        named = {storable(wanted), storable(wanted.strip())} & {self.id, self.name}
+        return bool(named) or matches(wanted, self.ids)
 
 
 class IncidentRecord(Struct, tag="incident"):

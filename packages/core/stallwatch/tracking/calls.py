@@ -6,7 +6,7 @@ An adapter makes one `Call` for each step that it opens, and owns it. The core f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class Call:
     framework: Framework | None = None
     owner: Any = None  # the graph, agent, tool or model whose call it is
     called_at: str | None = None  # the user's line, for when no stack shows one
+    ids: Mapping[str, object] | None = None  # of its conversation, if it is inside another run
     future: Any = None  # the future that the end of this call completes
     tokens = 0  # as many as the model has reported for this call
     answers_model = False  # a model has asked for this call, and reads its result

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from asyncio import Task, _get_running_loop, current_task
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, Token, copy_context
 from math import inf
@@ -20,6 +20,7 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar
 
+from stallwatch.model import ids
 from stallwatch.model.errors import Interrupted, StallError
 from stallwatch.model.guard import fault, guarded
 from stallwatch.model.settings import Settings
@@ -480,15 +481,18 @@ class Step:
         """This step is meant to be quiet for as long as the block takes."""
         run = self.run
         self.pauses += 1
-        run.humans += human
+        if human:
+            run.humans[key := object()] = self, (now := run.clock())
+            if (limit := run.host.settings.human_limit) is not None:
+                run.look_by(now + min(limit, run.settle))
         try:
             yield
         finally:
             self.excuse()
             run.moved = self.excused
             self.pauses -= 1
-            run.humans -= human
             if human:
+                del run.humans[key]
                 self.digest += unique()  # a person who repeats an answer is no livelock
                 run.progressed = self.excused
             run.look_by(self.excused + run.settle)
@@ -513,6 +517,7 @@ class Run(Step):
         "history",
         "host",
         "humans",
+        "ids",
         "inherited",
         "loops",
         "model_time",
@@ -539,7 +544,8 @@ class Run(Step):
         self.steps: dict[Step, None] = {}  # the open ones, this run too, oldest first
         # Name, agent, start, end, whether it failed, and what its siblings have in common.
         self.history: list[tuple[str, str | None, float, float, bool, object]] = []
-        self.completed = self.humans = 0
+        self.completed = 0
+        self.humans: dict[object, tuple[Step, float]] = {}  # who waits for a person, since when
         self.model_time = 0.0
         self.moved = -inf  # where `stall_after` counts from
         self.progressed = -inf  # the last real progress
@@ -554,6 +560,7 @@ class Run(Step):
         self.elsewhere: frozenset[str] = _NOWHERE  # names open in other processes of this run
 
         # What an adapter may add.
+        self.ids: Mapping[str, object] = {}  # those that find its conversation again
         self.queue_depth: Callable[[], int] | None = None
         self.dead_ends: tuple[tuple[str, list[str], list[str]], ...] = ()
         self.blocked_in: dict[Call, Step] = {}  # calls that can explain a wait, and who waits
@@ -591,6 +598,8 @@ class Run(Step):
             outer.heartbeat()
             outer.pauses += 1  # this run is watched itself
             self.outer = outer
+        if (trace := ids.trace_id()) is not None:
+            self.ids = {**self.ids, "trace_id": trace}
         self.moved = self.clock()
         self.deadline = self.moved + self.host.shortest_limit
         Step.open(self)
@@ -605,6 +614,14 @@ class Run(Step):
                 outer.pauses -= 1
                 outer.run.look_by(outer.excused + outer.run.settle)
             self.host.release(self)
+
+    def known_by(self, steps: Iterable[Step]) -> dict[str, str]:
+        """The run's ids, and those of the calls that these steps of it are in."""
+        found = dict(self.ids)
+        for step in steps:
+            if (origin := step.origin) is not None and origin.ids:
+                found = {**origin.ids, **found}
+        return ids.shown(found)
 
     def look_by(self, when: float) -> None:
         """Have the watchdog look at this run no later than then."""
