@@ -12,6 +12,7 @@ from typing import Any
 from pluggy import HookImpl
 
 from stallwatch.cpython import patches
+from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.processes import is_starting_worker, is_worker
 from stallwatch.cpython.threads import RLock, monotonic
 from stallwatch.detectors.scene import Detector, Scene
@@ -87,7 +88,7 @@ class Engine:
         """Start the threads. The first run does that."""
         if self._started:
             return
-        with self._starting:
+        with self._starting, setting_up():
             if not self._started:
                 self._started = True
                 with guarded("starting the watchdog"):
@@ -119,7 +120,7 @@ class Engine:
             self.start()
         if (on_first_run := self.on_first_run) is not None:
             self.on_first_run = None
-            with guarded("noting the first run"):
+            with guarded("noting the first run"), setting_up():
                 on_first_run()
         if scheduler.note_run():
             interrupts.prepare(self, recovering=False)

@@ -11,6 +11,7 @@ from math import inf
 from typing import Protocol
 
 from stallwatch.cpython import processes
+from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.frames import stopped_in_debugger
 from stallwatch.cpython.threads import Lock, at_main_end, holding_exit, monotonic
 from stallwatch.engine.isolation import Isolation
@@ -98,7 +99,7 @@ class Scheduler:
         self._last_thread = thread
         self._run_threads.add(thread)
         while self.on_first_run:
-            with guarded("noting the first run"):
+            with guarded("noting the first run"), setting_up():
                 self.on_first_run.pop()()
         return True
 
