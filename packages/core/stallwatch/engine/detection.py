@@ -12,10 +12,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from math import inf
 from operator import attrgetter
+from typing import cast
 
 from stallwatch.detectors import backstop, stall
 from stallwatch.detectors.scene import Detector, Excuse, LookAgain, Scene, Verdict
 from stallwatch.engine.isolation import Isolation
+from stallwatch.model.guard import guarded
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run
 
@@ -92,7 +94,8 @@ class Detection:
             elif type(verdict) is Excuse:
                 verdict.apply(scene.now)
             else:
-                self._isolation.run("opening an incident", partial(take, verdict, scene))  # type: ignore[arg-type]
+                with guarded("opening an incident"):
+                    take(cast(Finding, verdict), scene)
         return worked
 
 

@@ -31,6 +31,7 @@ from stallwatch.tracking.steps import Run
 from stallwatch.watchdog import built_in
 
 POLL = 0.2
+NEVER = 1e18  # as a limit; the store's JSON has no infinity
 LONGEST_STEP = 2.0  # of the clock, in one poll: any more is time in which nothing was watched
 
 
@@ -60,8 +61,7 @@ class Monitor:
             clock=lambda: self._now,
         )
         self.member = Member(self.store, engine)
-        card = self.member.card
-        card.monitor, card.stall_after, card.silent_after = True, 0.0, 0.0  # JSON has no infinity
+        self.member.card.monitor = True
         self._outbox = Outbox(self.member, engine.publish, engine.clock)
         # Its own, since an incident goes out only if no other monitor has claimed it.
         self._cases = Cases(engine.clock, self._outbox.add, engine.isolation, engine.plugins)
@@ -198,5 +198,5 @@ def _settings(given: dict[str, Any]) -> Settings:
     for name in ("stall_after", "silent_after"):
         if given.get(name) is not None or os.environ.get(variable(name), "").strip():
             break
-        limits[name] = inf
+        limits[name] = NEVER
     return replace(Settings.load(**given, store="", on_stall="alert"), **limits)
