@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 
 from stallwatch import Recover, SettingError, Watchdog
+from support import run_program
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,15 @@ def test_the_environment_fills_in_what_arguments_leave_out(monkeypatch):
         ("incident_log", "."),
         ("incident_log", f"{__file__}/log"),
         ("incident_log", 3),
+        ("incident_log", '"/var/log/incidents.jsonl"'),
+        ("incident_log", "~nobody-of-this-name/incidents.jsonl"),
+        ("incident_log", "s3://bucket/incidents.jsonl"),
+        ("incident_log", ""),
+        ("on_stall", {"*": "retry", print: "abort"}),
+        ("budgets", {print: 5}),
+        ("clock", 0.5),
+        ("plugins", [Watchdog]),
+        ("on_incident", lambda: None),
         ("on_incident", "print"),
         ("plugins", [object()]),
         ("plugins", object()),
@@ -55,6 +65,32 @@ def test_the_environment_fills_in_what_arguments_leave_out(monkeypatch):
 def test_a_bad_argument_fails_at_construction_and_names_itself(name, value):
     with pytest.raises(SettingError, match=f"^{name}"):
         Watchdog(**{name: value})
+
+
+def test_quotes_that_an_env_file_leaves_around_a_value_are_no_part_of_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOGS", str(tmp_path))
+    monkeypatch.setenv("STALLWATCH_INCIDENT_LOG", '"$LOGS/log.jsonl"')
+    monkeypatch.setenv("STALLWATCH_BUDGETS", """'{" train": "1h"}'\r""")
+    monkeypatch.setenv("STALLWATCH_STORE", '""')
+    settings = Watchdog().settings
+    assert settings.incident_log == tmp_path / "log.jsonl"
+    assert (settings.budgets, settings.store) == ({"train": 3600}, None)
+
+
+@pytest.mark.parametrize(("value", "limit"), [("3", 3), ("never", 300)])
+def test_install_takes_variables_that_are_loaded_before_the_first_run(tmp_path, value, limit):
+    source = f"""
+        import os, stallwatch
+        watchdog = stallwatch.install()
+        os.environ["STALLWATCH_STALL_AFTER"] = "{value}"
+        stallwatch.watched(int)()
+        os.environ["STALLWATCH_STALL_AFTER"] = "4"
+        stallwatch.watched(int)()
+        print(watchdog is stallwatch.default_watchdog(), watchdog.settings.stall_after)
+    """
+    done = run_program(tmp_path, source)
+    assert done.stdout == f"True {limit}.0\n"
+    assert ("STALLWATCH_STALL_AFTER" in done.stderr) == (value == "never")
 
 
 def test_a_bad_variable_names_itself(monkeypatch):

@@ -221,7 +221,9 @@ def test_an_emptied_store_loses_no_process_and_fills_again(world, place, lapse):
     lapse()
     world.advance(12, silent=[ended])
     assert monitor.having("open") == []
-    assert list(monitor.picture.runs) == [(next(iter(going.engine.runs)).id, going.publisher.member.id)]
+    assert list(monitor.picture.runs) == [
+        (next(iter(going.engine.runs)).id, going.publisher.member.id)
+    ]
 
 
 @pytest.mark.parametrize(

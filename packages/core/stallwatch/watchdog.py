@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 from stallwatch.alerts import callback, channels, jsonl, logger
 from stallwatch.cpython.processes import NO_LATE_THREADS, is_worker
+from stallwatch.cpython.threads import RLock
 from stallwatch.detectors import (
     dead_end,
     deadlock,
@@ -24,11 +25,12 @@ from stallwatch.engine.plugins import on_import
 from stallwatch.http import plugin as http
 from stallwatch.model.durations import Duration
 from stallwatch.model.errors import SettingError
+from stallwatch.model.guard import warn_once
 from stallwatch.model.http_limits import HttpLimits
 from stallwatch.model.ids import chosen
 from stallwatch.model.incident import Incident
 from stallwatch.model.policy import Policy
-from stallwatch.model.settings import Settings
+from stallwatch.model.settings import Settings, variables
 from stallwatch.tracking.steps import Run
 
 
@@ -61,16 +63,31 @@ class Watchdog:
         clock: Callable[[], float] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self.settings = settings = Settings.load(**given)
         if isinstance(plugins, str) or not isinstance(plugins, Iterable):
             raise SettingError("plugins: expected a list of plugin objects")
-        plugins = [*built_in(settings, on_incident), *plugins]
-        self.engine = engine = Engine(settings, _detectors(), plugins, owner=self, clock=clock)
-        self.clock = engine.clock
+        if clock is not None and not callable(clock):
+            raise SettingError("clock: expected a function that returns the time in seconds")
+        self._given: dict[str, Any] = given | {"plugins": list(plugins)}
+        self._variables = variables()
+        self._follows_variables = self._has_run = False
+        self._first_run = RLock()
+        self._wire()
         on_import("attach")  # whatever a watched run starts is watched too, on any framework
+
+    def _wire(self) -> None:
+        given = self._given
+        settings = Settings.load(**given)
+        plugins = [*built_in(settings, given["on_incident"]), *given["plugins"]]
+        engine = Engine(settings, _detectors(), plugins, owner=self, clock=given["clock"])
+        self.settings, self.engine, self.clock = settings, engine, engine.clock
         pings_now = settings.ping_url and engine.pings_when_idle  # it is idle before its first run
         if pings_now or (NO_LATE_THREADS and engine.threaded and not is_worker()):
             engine.start()
+
+    def follow_variables(self) -> Self:
+        """Read the variables again at the first run, since a program may load `.env` after this."""
+        self._follows_variables = not self._has_run
+        return self
 
     def run(
         self, name: str, *, id: str | None = None, ids: Mapping[str, object] | None = None
@@ -79,10 +96,24 @@ class Watchdog:
 
         `ids`, such as a ticket's number, are shown on its incidents, and find it in the commands.
         """
+        if not self._has_run:
+            self._before_first_run()
         run = Run(self.engine, name, self.settings.run_id if id is None else str(id))
         if ids:
             run.ids = chosen(ids, None, ())
         return run
+
+    def _before_first_run(self) -> None:
+        with self._first_run:
+            if self._follows_variables and not self._has_run and variables() != self._variables:
+                former = self.engine
+                try:
+                    self._wire()
+                except SettingError as error:
+                    warn_once(f"{error}; going on with the settings that the program started with")
+                else:
+                    former.close(timeout=1.0)
+            self._has_run = True
 
     def cancel(self, run_id: str) -> bool:
         """Stop a run and all inside it; its caller gets a `StallError`. False if it isn't open."""
@@ -140,7 +171,7 @@ def built_in(
         yield SharedState(settings.store)
 
 
-default.make = Watchdog
+default.make = lambda: Watchdog().follow_variables()
 
 
 def default_watchdog() -> Watchdog:
@@ -155,6 +186,6 @@ def install(watchdog: Watchdog | None = None) -> Watchdog:
     """
     if watchdog is not None and not isinstance(watchdog, Watchdog):
         raise TypeError(f"expected a stallwatch.Watchdog, got {type(watchdog).__name__}")
-    default.watchdog = watchdog = watchdog or default_watchdog()
+    default.watchdog = watchdog = (watchdog or default_watchdog()).follow_variables()
     on_import("install")
     return watchdog

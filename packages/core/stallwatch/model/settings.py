@@ -19,6 +19,8 @@ from stallwatch.model.policy import Policies
 STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
 MAX_METADATA_KEYS = 16
+AUTO = "auto"
+SHORTEST_LEARNED = 20.0  # no learned limit is below this, however quick its step has always been
 PREFIX = "STALLWATCH_"
 
 # For a setting that has neither an argument nor a variable. `stallwatch run` puts its store here.
@@ -33,6 +35,7 @@ class Settings:
 
     stall_after: float = STALL_AFTER
     silent_after: float = STALL_AFTER
+    learns: bool = False  # `silent_after="auto"`; the limit above is then the ceiling
     model_patience: float | None = MODEL_PATIENCE  # None once the user has set a limit
     human_limit: float | None = None
     budgets: Mapping[str, float] = field(default_factory=dict)
@@ -51,7 +54,8 @@ class Settings:
 
     @property
     def shortest_limit(self) -> float:
-        return min(self.stall_after, self.silent_after, *self.budgets.values())
+        silent_after = SHORTEST_LEARNED if self.learns else self.silent_after
+        return min(self.stall_after, silent_after, *self.budgets.values())
 
     @classmethod
     def load(cls, **given: object) -> Settings:
@@ -64,12 +68,17 @@ class Settings:
                 value, label = variables.get(variable(name), ""), f"{name} ({variable(name)})"
                 if not value.strip() and name in fallbacks:
                     value = fallbacks[name]()
-                if not value.strip():
+                value = _unquoted(value)  # an env file of Docker's keeps the quotes
+                if not value:
                     continue
             try:
-                values[name] = parse(value.strip() if isinstance(value, str) else value)
-            except (TypeError, ValueError, OSError) as error:
+                if isinstance(value, str) and (value := value.strip()) != _unquoted(value):
+                    raise ValueError("the value has quotes around it; leave them out")
+                values[name] = parse(value)
+            except (TypeError, ValueError, OSError, RuntimeError) as error:
                 raise SettingError(f"{label}: {error}") from None
+        if values.get("silent_after") == AUTO:
+            values["learns"] = bool(values.pop("silent_after"))
         if "stall_after" in values or "silent_after" in values:
             values["model_patience"] = None
         values.setdefault("silent_after", values.get("stall_after", STALL_AFTER))
@@ -79,6 +88,16 @@ class Settings:
 def variable(name: str) -> str:
     """The environment variable of a setting."""
     return name.upper() if name.startswith("notifly_") else PREFIX + name.upper()
+
+
+def variables() -> list[str]:
+    """What the environment says of the settings now."""
+    return [os.environ.get(variable(name), "").strip() for name in PARSERS]
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
 
 
 def _decoded(value: object, example: str) -> object:
@@ -96,9 +115,24 @@ def _decoded(value: object, example: str) -> object:
 
 def _table(value: object, example: str = '{"name": "5m"}') -> Mapping[str, Any]:
     table = _decoded(value, example)
-    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+    if not isinstance(table, Mapping):
         raise TypeError(f"expected a table with names as keys, in JSON such as {example}")
-    return table
+    for key in table:
+        if not isinstance(key, str):
+            name = getattr(key, "name", None) or getattr(key, "__name__", "name")
+            raise TypeError(f'expected names as keys, such as "{name}", got {type(key).__name__}')
+    return {key.strip(): entry for key, entry in table.items()}
+
+
+def _silent_after(value: object) -> object:
+    if isinstance(value, str) and value.lower() == AUTO:
+        return AUTO
+    try:
+        return seconds(value)
+    except ValueError:
+        raise ValueError(
+            f"expected 'auto' or a positive duration such as '90s', got {value!r}"
+        ) from None
 
 
 def _budgets(value: object) -> dict[str, float]:
@@ -112,7 +146,7 @@ def _budgets(value: object) -> dict[str, float]:
 
 
 def _on_stall(value: object) -> Policies:
-    is_table = isinstance(value, str) and "{" in value
+    is_table = "{" in value if isinstance(value, str) else isinstance(value, Mapping)
     return Policies.parse(_table(value, '{"search": "retry"}') if is_table else value)
 
 
@@ -156,8 +190,10 @@ def _switch(value: object) -> bool:
 
 
 def writable_file(value: Any) -> Path:
+    if isinstance(value, str) and (not value or "://" in value):
+        raise ValueError("expected the path of a file on this machine")
     # Absolute, since the program may change directory later.
-    path = Path(value).expanduser().absolute()
+    path = Path(os.path.expandvars(value)).expanduser().absolute()
     if path.is_dir():
         raise ValueError(f"{path} is a folder, not a file")
     existing = next(place for place in (path, *path.parents) if place.exists())
@@ -168,7 +204,7 @@ def writable_file(value: Any) -> Path:
 
 PARSERS: dict[str, Callable[[Any], object]] = {
     "stall_after": seconds,
-    "silent_after": seconds,
+    "silent_after": _silent_after,
     "human_limit": seconds,
     "budgets": _budgets,
     "on_stall": _on_stall,
