@@ -2,7 +2,8 @@
 
 Each process owns a table of records and a lease on it. Only the owner writes them, and each write
 that changes a record makes a new version, so a reader asks only for what it has not seen. All
-ages are by the store's own clock, and everything expires.
+ages are by the store's own clock, and everything expires. Beside that lies the history of step
+names, which any process may write.
 """
 
 from __future__ import annotations
@@ -97,6 +98,12 @@ class Store(Protocol):
 
     def claim(self, keys: Collection[str], owner: str) -> set[str]:
         """Take those of the keys that nobody has. Returns all of them that `owner` now has."""
+
+    def history(self, names: Collection[str] | None = None) -> dict[str, bytes]:
+        """What has been learned of all step names, or of these."""
+
+    def set_history(self, bodies: Mapping[str, bytes | None], keep: int) -> None:
+        """Replace, or with None delete, what has been learned of these names."""
 
     def again(self) -> Store:
         """The same store, on a connection of its own."""

@@ -36,6 +36,8 @@ class Card(Struct, kw_only=True):
     monitor: bool = False
     steady_for: float = 0.0  # for so long all its writes have gone through promptly
     unlisted: int = 0  # open runs past the limit
+    has_runs: bool = False
+    problems: tuple[str, ...] = ()  # why it needs a restart
 
     @property
     def title(self) -> str:

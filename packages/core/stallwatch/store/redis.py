@@ -99,6 +99,14 @@ class RedisStore:
         owned = self._run("claim", {"keys": list(keys), "owner": owner, "keep": base.KEEP})
         return set(map(_text, owned))
 
+    def history(self, names: Collection[str] | None = None) -> dict[str, bytes]:
+        flat = self._run("history", None if names is None else list(names))
+        return dict(zip(map(_text, flat[::2]), flat[1::2], strict=True))
+
+    def set_history(self, bodies: Mapping[str, bytes | None], keep: int) -> None:
+        texts = {name: body and body.decode() for name, body in bodies.items()}
+        self._run("set_history", {"bodies": texts, "keep": keep})
+
     def again(self) -> RedisStore:
         return RedisStore(self._url)
 

@@ -57,3 +57,6 @@ CREATE TRIGGER IF NOT EXISTS sw1_apply INSTEAD OF INSERT ON sw1_write BEGIN
             UNION SELECT key FROM json_each(NEW.progress)
         ) AND +process != NEW.process AND body IS NOT NULL;
 END;
+
+-- Last, since a store that has this table is taken to be complete.
+CREATE TABLE IF NOT EXISTS sw1_history (name TEXT PRIMARY KEY, body TEXT);

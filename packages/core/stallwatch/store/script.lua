@@ -10,6 +10,7 @@
 --   news:<process>     set of group ids
 --   mail:<box>         list
 --   claim:<key>        its owner
+--   history            hash: step name -> what has been learned of it
 
 local prefix, operation, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 local time = redis.call('TIME')
@@ -198,6 +199,30 @@ function operations.claim()
         if not owner or owner == given.owner then owned[#owned + 1] = key end
     end
     return owned
+end
+
+function operations.history(names)
+    if names == cjson.null then return call('HGETALL', 'history') end
+    local flat = {}
+    for _, name in ipairs(names) do
+        local body = call('HGET', 'history', name)
+        if body then
+            flat[#flat + 1] = name
+            flat[#flat + 1] = body
+        end
+    end
+    return flat
+end
+
+function operations.set_history()
+    for name, body in pairs(given.bodies) do
+        if body == cjson.null then
+            call('HDEL', 'history', name)
+        else
+            call('HSET', 'history', name, body)
+        end
+    end
+    call('EXPIRE', 'history', given.keep)
 end
 
 return operations[operation](given)

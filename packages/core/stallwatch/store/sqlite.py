@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Collection, Mapping
@@ -17,6 +16,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from stallwatch.cpython.threads import RLock, sleep
 from stallwatch.store import base
 from stallwatch.store.base import Batch, Delta, Group, Lease, Progress, Receipt, StoreError
 
@@ -29,7 +29,7 @@ _IN = "IN (SELECT value FROM json_each(?))"
 _SOUND = "typeof(seen) = 'real' AND typeof(l.version) = 'integer' AND typeof(floor) = 'integer'"
 
 # SQLite's locks and mutexes don't survive a fork, so none is in use, or open, during one.
-_lock = threading.RLock()
+_lock = RLock()
 _stores: weakref.WeakSet[SqliteStore] = weakref.WeakSet()
 
 
@@ -41,7 +41,7 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
 
 
 if hasattr(os, "fork"):
@@ -142,6 +142,21 @@ class SqliteStore:
         rows = self._run(f"SELECT key FROM sw1_claims WHERE key {_IN} AND owner = ?", wanted, owner)
         return {_text(key) for (key,) in rows}
 
+    def history(self, names: Collection[str] | None = None) -> dict[str, bytes]:
+        query = "SELECT name, body FROM sw1_history"
+        rows = (
+            self._run(query)
+            if names is None
+            else self._run(f"{query} WHERE name {_IN}", json.dumps(list(names)))
+        )
+        return {_text(name): _bytes(body) for name, body in rows}
+
+    def set_history(self, bodies: Mapping[str, bytes | None], keep: int) -> None:
+        texts = json.dumps({name: body and body.decode() for name, body in bodies.items()})
+        self._run("REPLACE INTO sw1_history SELECT key, value FROM json_each(?)", texts)
+        if None in bodies.values():
+            self._run("DELETE FROM sw1_history WHERE body IS NULL")
+
     def again(self) -> SqliteStore:
         return SqliteStore(self._path)
 
@@ -179,7 +194,7 @@ class SqliteStore:
                     spoilt = code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
                     cause = f"{error}; delete it to start afresh" if spoilt else error
                     raise StoreError(f"the store {self.name} can't be used: {cause}") from None
-            time.sleep(0.01)
+            sleep(0.01)
 
     def _connection(self) -> sqlite3.Connection:
         path = self._path
@@ -194,7 +209,7 @@ class SqliteStore:
         try:
             db.text_factory = bytes  # so that damaged text spoils one record and not a query
             db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'sw1_apply'").fetchall():
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'sw1_history'").fetchall():
                 db.executescript(_SCHEMA)
         except sqlite3.Error:
             db.close()
