@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 FORMAT_VERSION = 1
 
@@ -23,6 +24,18 @@ class Culprit:
     stack: list[str] = field(default_factory=list)  # "file:line in function", outermost first
     user_frames: list[int] = field(default_factory=list)  # indexes into `stack`
     quiet_for: float = 0.0
+    reason: str = ""  # a fixed name for the wait, finer than `blocked_on`; empty in older logs
+    peer: str | None = None  # whom it waits for: "host:port", a child's program, a lock's holder
+
+
+class Explanation(NamedTuple):
+    """A wait, as told by whoever knows it best. `reason` and `peer` are as in `Culprit`."""
+
+    detail: str
+    advice: str
+    reason: str = ""
+    peer: str | None = None
+    kind: str = ""  # `blocked_on`, if it isn't the usual one for the teller
 
 
 @dataclass(frozen=True)

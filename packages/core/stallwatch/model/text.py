@@ -69,7 +69,9 @@ def grouped(culprits: list[Culprit]) -> list[list[Culprit]]:
 
 def likeness(culprit: Culprit) -> tuple[str | None, ...]:
     """What culprits of one cause have in common, in one run or across many."""
-    return culprit.blocked_on, culprit.where, _TIME_OR_ATTEMPT.sub("", culprit.detail)
+    if culprit.reason:  # the detail has times and counts in it
+        return culprit.blocked_on, culprit.where, culprit.peer, culprit.reason
+    return culprit.blocked_on, culprit.where, None, _TIME_OR_ATTEMPT.sub("", culprit.detail)
 
 
 def _progress(incident: IncidentFields) -> str:
