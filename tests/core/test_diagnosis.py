@@ -357,6 +357,6 @@ def test_no_collection_starts_while_the_interpreter_lists_its_threads(tmp_path):
         litter = Litter()
         litter.cycle = litter
         del litter
-        print(len(top_frames()) > 200, gc.isenabled())
+        print(len(top_frames()) >= 200, gc.isenabled())
     """
     assert run_program(tmp_path, source, timeout=30).stdout == "True True\n"

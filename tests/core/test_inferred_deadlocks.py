@@ -10,6 +10,7 @@ import pytest
 
 from stallwatch import Recover, StallError, watched
 from stallwatch.detectors import inferred
+from stallwatch.tracking.calls import Call
 from support import run_program
 
 CROSSED = """
@@ -190,7 +191,9 @@ def test_a_framework_with_nothing_left_to_run_is_a_deadlock(simulate):
     dog = simulate()
     with dog.run("team") as run:
         idle = [False]
-        run.idle[run] = lambda: idle[0]
+        call = Call()
+        call.is_idle = lambda: idle[0]
+        run.blocked_in[call] = run
         dog.advance(1)
         assert not dog.opened
         idle[0] = True

@@ -7,16 +7,18 @@ import os
 import site
 import sys
 import sysconfig
-import threading
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import PurePath
-from types import FrameType
-from typing import Any, TypeGuard, TypeVar
+from types import FrameType, FunctionType, ModuleType
 
-T = TypeVar("T")
+from stallwatch.cpython.threads import RLock, real_ident
+from stallwatch.cpython.variables import is_a as is_a
+from stallwatch.cpython.variables import local as local
 
-_collector = threading.RLock()
+_collector = RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_collector.acquire,
@@ -28,27 +30,33 @@ _DEBUGGER_STOPS = frozenset({"interaction", "do_wait_suspend", "_do_wait_suspend
 _DEBUGGERS = ("bdb", "pydevd")
 
 
-def is_a(value: object, kind: type[T]) -> TypeGuard[T]:
-    """`isinstance` that never asks the object, whose `__class__` may be a property."""
-    return issubclass(type(value), kind)
-
-
-def top_frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame.
-
-    Before 3.12 the collector can run inside `sys._current_frames`, which holds the lock that
-    threads need to start and end. That freezes the whole process.
-    """
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a call of `sys._current_frames`, which holds the lock that threads need to start and
+    end. Before 3.12 the collector can run in there, and a finaliser can then freeze the process."""
     if sys.version_info >= (3, 12):
-        return sys._current_frames()
+        yield
+        return
     with _collector:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()
+            yield
         finally:
             if collecting:
                 gc.enable()
+
+
+def top_frames() -> dict[int, FrameType]:
+    """Each other thread's innermost frame.
+
+    The caller's own would make a cycle with this dict, and keep all the frames, and with them the
+    variables of functions that have long returned, until the collector runs.
+    """
+    with collector_paused():
+        tops = sys._current_frames()
+        tops.pop(real_ident(), None)
+    return tops
 
 
 def stack_of(top: FrameType | None) -> list[FrameType]:
@@ -62,15 +70,15 @@ def stack_of(top: FrameType | None) -> list[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     name = frame.f_globals.get("__name__")
-    return name if type(name) is str else ""
+    return name.removeprefix("__patched_module_") if type(name) is str else ""  # eventlet's copies
+
+
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
 
 
 def function_of(frame: FrameType) -> str:
     return f"{module_of(frame)}.{frame.f_code.co_qualname}"
-
-
-def local(frame: FrameType, name: str) -> Any:
-    return frame.f_locals.get(name)
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -86,18 +94,67 @@ def count_as_ours(package: str) -> None:
     _OUR_PACKAGES.add(package.partition(".")[0])
 
 
+# Agent frameworks and their add-ons, by how their packages' names start.
+_FRAMEWORKS = (
+    "langgraph", "langchain", "langmem", "deepagents", "trustcall", "crewai", "autogen", "ag2",
+    "agent_framework", "stallwatch",
+)  # fmt: skip
+# Libraries that only pass a call on. No wait is their doing, and none is an application.
+_PLUMBING = {
+    "anyio", "backoff", "gevent", "eventlet", "nest_asyncio", "pydantic", "tenacity", "uvloop",
+    "wrapt", "pytest", "_pytest", "pytest_asyncio", "pluggy",
+    "agentops", "braintrust", "ddtrace", "langfuse", "langsmith", "logfire", "mlflow", "newrelic",
+    "openinference", "opentelemetry", "opik", "sentry_sdk", "traceloop", "weave",
+}  # fmt: skip
+_application: set[str] = set()  # its packages that are installed like libraries
+_examined: set[str] = set()  # modules
+
+
+def is_framework(package: str) -> bool:
+    return package.startswith(_FRAMEWORKS)
+
+
 def is_users(frame: FrameType) -> bool:
-    if is_ours(frame):
-        return False
-    if not _is_installed(frame.f_code.co_filename):
-        return True
-    # An application can be installed too, and started with `python -m`.
-    main = getattr(sys.modules.get("__main__"), "__package__", None) or "__main__"
-    package = module_of(frame).partition(".")[0]
-    return package == main.partition(".")[0] and package not in ("pytest", "unittest")
+    installed = _is_installed(frame.f_code.co_filename)
+    return (not installed or package_of(frame) in _application) and not is_ours(frame)
 
 
-@cache
+def is_third_party(frame: FrameType) -> bool:
+    """Whether it runs a library that does work of its own."""
+    package = package_of(frame)
+    known = package in sys.stdlib_module_names or package in _PLUMBING or package == "__main__"
+    return not known and not is_ours(frame) and not is_users(frame)
+
+
+def note_application(frames: Iterable[FrameType]) -> None:
+    """Tell an installed application from the libraries beside it, by the frames that it runs.
+
+    It is the package that builds on an agent framework, or on stallwatch, and is no part of one.
+    """
+    for frame in frames:
+        if (module := module_of(frame)) not in _examined:
+            _examined.add(module)
+            spec = frame.f_globals.get("__spec__") if module == "__main__" else None
+            package = getattr(spec, "name", module).partition(".")[0]
+            if package in sys.stdlib_module_names or package in _PLUMBING or is_framework(package):
+                continue
+            values = list(frame.f_globals.values())
+            if _is_installed(frame.f_code.co_filename) and any(map(_is_from_framework, values)):
+                _application.update({package, package_of(frame)})
+
+
+def _is_from_framework(value: object) -> bool:
+    if type(value) is ModuleType:
+        home = vars(value).get("__name__")
+    elif type(value) is FunctionType:
+        home = value.__module__
+    else:
+        home = type.__getattribute__(value if is_a(value, type) else type(value), "__dict__").get(
+            "__module__"
+        )
+    return type(home) is str and is_framework(home)
+
+
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
@@ -107,16 +164,19 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(sorted({os.path.join(folder, "") for folder in folders}, key=len, reverse=True))
 
 
+_LIBRARY_FOLDERS = _library_folders()  # now, as `sysconfig` imports a module for it
+
+
 @lru_cache(maxsize=4096)
 def _is_installed(file: str) -> bool:
-    return file.startswith(("<frozen", *_library_folders())) or "site-packages" in file
+    return file.startswith(("<frozen", *_LIBRARY_FOLDERS)) or "site-packages" in file
 
 
 @lru_cache(maxsize=4096)
 def _short(file: str) -> str:
     """A file's name without the parts that say whose machine it is on."""
     path = PurePath(file)
-    for folder in (*_library_folders(), *filter(None, sys.path[:1]), _START_FOLDER):
+    for folder in (*_LIBRARY_FOLDERS, *filter(None, sys.path[:1]), _START_FOLDER):
         if path.is_relative_to(folder):
             return path.relative_to(folder).as_posix()
     return path.name
@@ -133,9 +193,17 @@ def line_of(frame: FrameType) -> str:
 
 
 def innermost_own_line(frame: FrameType | None) -> str | None:
-    while frame is not None and not is_users(frame):
+    while frame is not None:
+        note_application([frame])
+        if is_users(frame):
+            return line_of(frame)
         frame = frame.f_back
-    return None if frame is None else line_of(frame)
+    return None
+
+
+def calling_line() -> str | None:
+    """The user's line that has led to this call."""
+    return innermost_own_line(sys._getframe(1))
 
 
 def is_importing(frames: list[FrameType]) -> bool:

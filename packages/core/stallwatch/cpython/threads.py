@@ -8,6 +8,7 @@ counts its threads would meet them.
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -37,6 +38,12 @@ RLock: Callable[[], threading.RLock] = _thread.RLock
 def start_thread(run: Callable[..., object], *args: object) -> None:
     """Start a thread of the operating system. Like a daemon, it doesn't hold up the exit."""
     _thread.start_new_thread(run, args)
+
+
+def current_greenlet() -> Any:
+    """The running greenlet, once the program has finished importing `greenlet`."""
+    getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    return getcurrent and getcurrent()
 
 
 def unlist_thread() -> None:

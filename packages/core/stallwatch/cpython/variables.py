@@ -72,9 +72,9 @@ def local(frame: FrameType, name: str, default: Any = None) -> Any:
         return frame.f_locals.get(name, default) if readable else default
     if _FIRST_SLOT is None or name not in (names := _names(frame)):
         return default
-    # This pointer is the frame object's own `f_frame` field and no copy of it. The subscript follows
-    # it and takes a reference in one C call, so it is right even if the function has just returned
-    # and its slots have moved.
+    # This pointer is the frame object's own `f_frame` field, not a copy of it. The subscript
+    # follows it and takes a reference in one C call, so it is right even if the function has just
+    # returned and its slots have moved.
     slots = _Slots.from_address(id(frame) + _F_FRAME)
     try:
         value = slots[_FIRST_SLOT + names.index(name)]
@@ -131,11 +131,13 @@ def used_by(frames: Iterable[FrameType]) -> list[Any]:
     return values
 
 
-def within_reach(values: list[Any], depth: int = 3) -> Iterator[Any]:
-    """These values, what they hold, and so on. Each level is cut at `MAX_REACH`."""
+def within_reach(values: list[Any], depth: int = 3, stop: tuple[type, ...] = ()) -> Iterator[Any]:
+    """These values, what they hold, and so on, but not what a `stop` holds. Each level is cut at
+    `MAX_REACH`."""
     for _ in range(depth - 1):
         yield from values
-        values = list(islice((part for value in values for part in _parts(value)), MAX_REACH))
+        opened = (value for value in values if not issubclass(type(value), stop))
+        values = list(islice((part for value in opened for part in _parts(value)), MAX_REACH))
     yield from values
 
 

@@ -1,4 +1,4 @@
-"""Deadlocks among declared waits, and how any knot in the wait graph becomes a finding."""
+"""Deadlocks among declared waits, and how any deadlocked group becomes a finding."""
 
 from __future__ import annotations
 
@@ -19,23 +19,23 @@ MAX_SHOWN = 12
 def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
         if run.waits:
-            yield from _knots(scene, run)
+            yield from _deadlocks(scene, run)
 
 
-def _knots(scene: Scene, run: Run) -> Iterator[Verdict]:
+def _deadlocks(scene: Scene, run: Run) -> Iterator[Verdict]:
     tree = scene.tree(run)
     waits: list[Node] = [wait for waits in tree.waits.values() for wait in waits]
     young = {w for w in waits if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
     if young:
         yield LookAgain(run, min(wait.since for wait in young) + CONFIRM_AFTER)
     needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
-    for knot in graph.roots(graph.stuck(needs)):
-        standing = sorted((n for n in knot if isinstance(n, Wait)), key=lambda wait: wait.since)
+    for group in graph.roots(graph.stuck(needs)):
+        standing = sorted((n for n in group if isinstance(n, Wait)), key=lambda wait: wait.since)
         if any(wait.step.case is None for wait in standing):
-            yield knot_finding(
+            yield cycle_finding(
                 scene,
                 needs,
-                [*standing, *(node for node in knot if not isinstance(node, Wait))],
+                [*standing, *(node for node in group if not isinstance(node, Wait))],
                 step_of=lambda node: node.step if isinstance(node, Wait) else None,
                 over=partial(_any_has_ended, standing),
             )
@@ -45,24 +45,24 @@ def _any_has_ended(waits: list[Wait]) -> bool:
     return any(wait not in wait.step.run.waits for wait in waits)
 
 
-def knot_finding(
+def cycle_finding(
     scene: Scene,
     needs: Mapping[Any, graph.Clauses[Any]],
-    knot: Sequence[Hashable],
+    group: Sequence[Hashable],
     step_of: Callable[[Any], Step | None],
     over: Callable[[], bool],
     bystanders: Sequence[Step] = (),
 ) -> Finding:
-    """`knot` starts with the longest waiter. `step_of` gives a waiting node's step."""
-    members = set(knot)
-    inside = {n: [[m for m in clause if m in members] for clause in needs[n]] for n in knot}
+    """`group` starts with the longest waiter. `step_of` gives a waiting node's step."""
+    members = set(group)
+    inside = {n: [[m for m in clause if m in members] for clause in needs[n]] for n in group}
     inside = {
         n: [c for c, whole in zip(cs, needs[n], strict=True) if len(c) == len(whole)]
         for n, cs in inside.items()
     }
-    edges = {node: [member for clause in inside[node] for member in clause] for node in knot}
-    ring = graph.path(edges, knot[0], {knot[0]})[:-1]
-    steps = list(dict.fromkeys(step for node in (*ring, *knot) if (step := step_of(node))))
+    edges = {node: [member for clause in inside[node] for member in clause] for node in group}
+    ring = graph.path(edges, group[0], {group[0]})[:-1]
+    steps = list(dict.fromkeys(step for node in (*ring, *group) if (step := step_of(node))))
     steps = steps or list(bystanders)
     cycle = _names(ring, step_of) or [label(steps[0].name, steps[0].agent)]
     shown = (
@@ -72,9 +72,9 @@ def knot_finding(
     )
 
     def frees_the_rest(victim: Step) -> bool:
-        if len(ring) == len(knot):
+        if len(ring) == len(group):
             return True
-        return not graph.stuck({n: [] if step_of(n) is victim else inside[n] for n in knot})
+        return not graph.stuck({n: [] if step_of(n) is victim else inside[n] for n in group})
 
     # The one that was stopped before, if any; else a leaf that has done the least work.
     ranked = sorted(

@@ -29,6 +29,5 @@ class ExitHang:
             f"but the process is held by the thread{'s' * (len(holding) > 1)} {names}",
             threads=holding,
             quiet_for=scene.now - ended,
-            advice="stop the thread before main returns, or start it with daemon=True",
             over=lambda: not holding_exit(),
         )

@@ -1,21 +1,28 @@
 """Deadlocks that nobody declared, read from the stacks of steps that have gone quiet.
 
-The program runs on while its stacks are read, so one look can show a cycle that never was. A knot
-counts only if a second look finds every member on the same spot, with no CPU time used.
+A deadlock is reported only if it is proved; anything less is left to the stall timer. So whatever
+can't be read, or isn't read for lack of time, counts as able to go on. And as the program runs on
+while it is read, one reading can show a cycle that never was: a group counts only if a second
+reading finds every member in the same position, with no CPU time used.
+
+Most quiet steps are healthy, so readings are paced by what they cost.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import partial
 from math import inf
+from time import thread_time
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from stallwatch.detectors.deadlock import knot_finding
+from stallwatch.detectors.deadlock import cycle_finding
 from stallwatch.detectors.scene import Excuse, Finding, LookAgain, Scene, Verdict
 from stallwatch.detectors.stall import RECHECK, is_at_terminal
 from stallwatch.model.fields import Culprit
 from stallwatch.model.names import plain
+from stallwatch.stacks.snapshot import Snapshot, actor_of
 from stallwatch.stacks.tasks import waits_on_nobody
 from stallwatch.tracking import graph
 from stallwatch.tracking.steps import Run, Step, Wait
@@ -25,10 +32,15 @@ QUIET = 0.5
 CONFIRM = 0.3
 LONGEST_PAUSE = 30.0
 PAUSE_PER_RUN = 0.003  # so that all runs together are read some 300 times a second at most
+LONGEST_READING = 0.1  # seconds of CPU time
+CHEAP_READING = 0.005
+SHARE_FOR_ONE = 0.007  # of a core, for a step whose readings cost more; the rest is for the others
+
+Needs = dict[Any, graph.Clauses[Any]]
 
 
 class Suspicion(NamedTuple):
-    spots: object
+    positions: object
     since: float
 
 
@@ -42,82 +54,80 @@ class InferredDeadlocks:
         for key, suspicion in list(self._suspects.items()):
             if scene.now > suspicion.since + 10 * CONFIRM:
                 del self._suspects[key]
-        quiet: list[Step] = []
+        allowance = scene.allowance + LONGEST_READING * bool(self._suspects)  # to confirm them
+        scene.brief_stacks.allow(inf if allowance == inf else min(allowance, LONGEST_READING))
+        needs: Needs = {}
         for run in scene.runs:
-            yield from self._choose(scene, run, quiet)
-        if quiet:
-            yield from self._knots(scene, quiet)
+            yield from self._read(scene, run, needs)
+        if needs:
+            yield from self._deadlocks(scene, needs)
         for run in scene.runs:
             if run.blocked_in:
                 yield from self._stranded(scene, run)
 
-    def _choose(self, scene: Scene, run: Run, quiet: list[Step]) -> Iterator[Verdict]:
-        """Add to `quiet` the steps of a run that are due for a reading."""
+    def _read(self, scene: Scene, run: Run, needs: Needs) -> Iterator[Verdict]:
+        """Add to `needs` all that is waited for by the run's steps that are due for a reading."""
         tree, before, readings = scene.tree(run), self._readings.pop(run, {}), {}
+        stacks = scene.brief_stacks
         for step in tree.leaves:
             # A cycle with an undeclared wait in it is found from the step that has that wait.
             if step.case or step.order or step.parked or step.pauses or step in tree.waits:
                 continue
             key = id(step), step.alive
-            if (due := before.get(key, step.alive + QUIET)) <= scene.now:
-                due = scene.now + max(_pause(scene, step), PAUSE_PER_RUN * len(tree.leaves))
+            if (due := before.get(key, step.alive + QUIET)) <= scene.now and not stacks.is_spent:
+                began, pause = thread_time(), PAUSE_PER_RUN * len(tree.leaves)
                 if _may_be_deadlocked(step):
-                    if is_at_terminal(scene, step):
-                        due = scene.now + QUIET
+                    if is_at_terminal(step, stacks):
+                        readings[key] = scene.now + QUIET
                         yield Excuse(step, RECHECK)
-                    else:
-                        quiet.append(step)
+                        continue
+                    found = graph.explore([step], lambda n: () if n in needs else _needs(scene, n))
+                    needs.update((n, clauses) for n, clauses in found.items() if n not in needs)
+                if scene.allowance < inf:
+                    pause = max(pause, (thread_time() - began - CHEAP_READING) / SHARE_FOR_ONE)
+                due = scene.now + max(pause, _pause(scene, step))
             readings[key] = due
         if readings:
             self._readings[run] = readings
             yield LookAgain(run, min(readings.values()))
 
-    def _confirmed(self, key: object, spots: object, now: float) -> bool:
+    def _confirmed(self, key: object, positions: object, now: float) -> bool:
         suspicion = self._suspects.get(key)
-        if suspicion is None or suspicion.spots != spots:
-            self._suspects[key] = Suspicion(spots, now)
+        if suspicion is None or suspicion.positions != positions:
+            self._suspects[key] = Suspicion(positions, now)
         elif now >= suspicion.since + CONFIRM:
             del self._suspects[key]
             return True
         return False
 
-    def _knots(self, scene: Scene, quiet: list[Step]) -> Iterator[Verdict]:
-        stacks = scene.stacks
-        declared = any(run.waits for run in list(scene.open_runs))
-        needs = graph.explore(quiet, lambda node: _needs(scene, node, declared))
+    def _deadlocks(self, scene: Scene, needs: Needs) -> Iterator[Verdict]:
+        stacks = scene.brief_stacks
         edges = graph.stuck(needs)
         if edges and (timed := [node for node in edges if stacks.is_timed(node)]):
             needs |= {node: [] for node in timed}
             edges = graph.stuck(needs)
-
-        def step_of(node: Any) -> Step | None:
-            if isinstance(node, Step | Named):
-                return None
-            return node.step if isinstance(node, Wait) else stacks.step_of(node)
-
+        step_of = partial(_step_of, stacks)
         waiters: dict[Any, list[Any]] = {}
         for node, awaited in edges.items():
             for each in awaited:
                 waiters.setdefault(each, []).append(node)
-        for knot in graph.roots(edges):
-            actors = [node for node in knot if not isinstance(node, Step | Wait | Named)]
-            behind = graph.explore(knot, lambda node: [waiters.get(node, ())])
-            waiting = [step for step in quiet if step in behind]
-            steps = [step for node in knot if (step := step_of(node))] or waiting
+        for group in graph.roots(edges):
+            actors = [node for node in group if not isinstance(node, Step | Wait | Named)]
+            behind = graph.explore(group, lambda node: [waiters.get(node, ())])
+            waiting = [node for node in behind if isinstance(node, Step)]
+            steps = [step for node in group if (step := step_of(node))] or waiting
             if all(step.case for step in steps) or not any(stacks.block_of(a).on for a in actors):
                 continue  # known, or made of declared waits alone
-            spots = {actor: stacks.look(actor).spot for actor in actors}
-            if not self._confirmed(frozenset(knot), spots, scene.now):
+            # By id, so that a suspicion keeps no task or future alive.
+            positions = {_id(actor): stacks.look(actor).position for actor in actors}
+            if not self._confirmed(frozenset(positions), positions, scene.now):
                 for step in waiting:
                     self._readings.get(step.run, {}).pop((id(step), step.alive), None)
                     yield LookAgain(step.run, scene.now + CONFIRM, firm=True)
                 continue
-            knot.sort(key=lambda node: getattr(step_of(node), "started", inf))
-
-            def over(steps: list[Step] = steps, now: float = scene.now) -> bool:
-                return any(step.closed or step.alive > now for step in steps)
-
-            yield knot_finding(scene, needs, knot, step_of, over, waiting)
+            group.sort(key=lambda node: getattr(step_of(node), "started", inf))
+            over = partial(_any_has_moved, steps, scene.now)
+            yield cycle_finding(scene, needs, group, step_of, over, waiting)
 
     def _stranded(self, scene: Scene, run: Run) -> Iterator[Verdict]:
         """A framework owes a result, and its adapter can tell that nothing will ever bring it."""
@@ -154,6 +164,20 @@ def _stranded_finding(scene: Scene, step: Step) -> Finding:
     )
 
 
+def _id(actor: object) -> object:
+    return actor if type(actor) is int else id(actor)
+
+
+def _any_has_moved(steps: list[Step], since: float) -> bool:
+    return any(step.closed or step.alive > since for step in steps)
+
+
+def _step_of(stacks: Snapshot, node: Any) -> Step | None:
+    if isinstance(node, Step | Named):
+        return None
+    return node.step if isinstance(node, Wait) else stacks.step_of(node)
+
+
 def _pause(scene: Scene, step: Step) -> float:
     """Readings get rarer the longer a step is quiet, and the more runs there are."""
     backoff = min(max(QUIET, (scene.now - step.alive) / 2), LONGEST_PAUSE)
@@ -165,18 +189,18 @@ def _may_be_deadlocked(step: Step) -> bool:
     return not (io and io.in_flight) and not (task and waits_on_nobody(task))
 
 
-def _needs(scene: Scene, node: Any, any_declared: bool) -> list[Collection[Any]]:
+def _needs(scene: Scene, node: Any) -> list[Collection[Any]]:
     """The declared wait graph, with threads, tasks and futures added to it."""
-    stacks = scene.stacks
+    stacks = scene.brief_stacks
     if isinstance(node, Step | Wait | Named):
         clauses: list[Collection[Any]] = list(scene.tree(run_of(node)).needs(node))
-        if isinstance(node, Step) and not node.parked and (actor := node.task or node.thread):
+        if isinstance(node, Step) and not node.parked and (actor := actor_of(node)):
             clauses.append((actor,))
         return clauses
     block = stacks.block_of(node)
     if block.timed:
         return []
     clauses = [block.on] if block.any and block.on else [(actor,) for actor in block.on]
-    if not block.on and any_declared and (step := stacks.step_of(node)):
+    if not block.on and stacks.has_declared_waits and (step := stacks.step_of(node)):
         clauses += [(wait,) for wait in scene.tree(step.run).waits.get(step, ())]
     return clauses

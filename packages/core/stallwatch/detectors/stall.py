@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import inf
 
-from stallwatch.cpython.frames import is_a
+from stallwatch.cpython.variables import is_a
 from stallwatch.detectors.livelock import culprits_of
 from stallwatch.detectors.scene import Excuse, Finding, LookAgain, Scene, Verdict
 from stallwatch.model.durations import spoken
 from stallwatch.model.guard import guarded
 from stallwatch.model.names import plain
+from stallwatch.stacks.snapshot import Snapshot
 from stallwatch.stacks.trail import awaited_steps, trail_of
 from stallwatch.tracking import graph
 from stallwatch.tracking.limits import allowances
@@ -82,7 +83,7 @@ def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iter
         return
     patience = scene.settings.human_limit or inf
     in_time = (step for step in overdue if now < max(step.started, run.progressed) + patience)
-    asking = {step for step in in_time if is_at_terminal(scene, step)}
+    asking = {step for step in in_time if is_at_terminal(step, scene.stacks)}
     yield from (Excuse(step, RECHECK) for step in asking)
     overdue = [step for step in overdue if step not in asking]
     edges = _wait_edges(scene, overdue)
@@ -127,11 +128,11 @@ def _has_thawed(scene: Scene, step: Step) -> bool:
     return False
 
 
-def is_at_terminal(scene: Scene, step: Step) -> bool:
+def is_at_terminal(step: Step, stacks: Snapshot) -> bool:
     """A bare `input()` on a terminal is a person thinking. On a pipe, nobody may be there."""
     with guarded("reading a stack"):
         if sys.stdin is not None and not sys.stdin.closed and sys.stdin.isatty():
-            return any(each.block.kind == "stdin" for each in trail_of(step, scene.stacks))
+            return any(each.block.kind == "stdin" for each in trail_of(step, stacks))
     return False
 
 

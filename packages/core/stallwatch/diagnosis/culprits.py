@@ -6,123 +6,139 @@ import asyncio
 import threading
 from dataclasses import replace
 from types import FrameType
+from typing import NamedTuple
 
-from stallwatch.cpython.frames import is_a, is_ours, is_users, line_of
-from stallwatch.model.fields import Culprit
+from stallwatch.cpython.frames import is_ours, is_users, line_of
+from stallwatch.cpython.variables import is_a
+from stallwatch.cpython.workers import thread_with
+from stallwatch.diagnosis import wording
+from stallwatch.diagnosis.libraries import Inside, library_around
+from stallwatch.diagnosis.wording import MAX_NAMED, Wait
+from stallwatch.model.fields import Culprit, Explanation
 from stallwatch.model.guard import guarded
 from stallwatch.model.names import plain
-from stallwatch.stacks.blocks import Actor, Block, Sighting
+from stallwatch.stacks.blocks import Actor, Block, Reason, Sighting
 from stallwatch.stacks.look import Look
-from stallwatch.stacks.trail import callers_of, trail_of
+from stallwatch.stacks.snapshot import actor_of
+from stallwatch.stacks.starters import starter_of
+from stallwatch.stacks.trail import callers_of, trail_from, trail_of
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label, path_of
 
 MAX_FRAMES = 40
 MAX_DETAIL = 500
-MAX_NAMED = 4
 
-_ADVICE = {
-    "http": 'set a timeout on the client, or Watchdog(http=HttpLimits(), on_stall="retry")',
-    "socket": "check the peer, and give the socket a timeout",
-    "lock": "find out why the holder doesn't let go, or acquire the lock with a timeout",
-    "future": "find who should complete the future, and wait on it with a timeout",
-    "queue": "find who should serve the queue, and wait on it with a timeout",
-    "event": "find who should set the event, and wait on it with a timeout",
-    "thread": "look at what that thread does, and join it with a timeout",
-    "subprocess": "run the child with timeout=, and with stdin=DEVNULL in case it asks a question",
-    "stdin": "remove the prompt, or if someone will answer, use stallwatch.waiting_for_human()",
-    "sleep": "give the wait a deadline, or call stallwatch.mark_progress() if it is at work",
-    "cpu": "check the loop's exit condition, or call stallwatch.mark_progress() if it is at work",
-    "agent": "check the name that it waits on, and that this step gets started",
-}
-_OTHERWISE = 'if this step is just slow, give it a budget; to free it, Watchdog(on_stall="retry")'
+_UNREAD = Wait(Block(), Inside())
 
 
-def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
-    """A culprit, and the advice that goes with it."""
-    culprit, advice = Culprit(path_of(step), quiet_for=round(look.now - step.alive, 3)), ""
+class Diagnosis(NamedTuple):
+    culprit: Culprit
+    advice: str
+    wait: Wait
+
+
+def diagnose_step(step: Step, look: Look) -> Diagnosis:
+    culprit = Culprit(path_of(step), quiet_for=round(look.now - step.alive, 3))
+    wait = _UNREAD
+    told = Explanation("has not started on any thread or task", wording.explain(wait).advice)
     with guarded("reading a stack"):
-        culprit, advice = _read(culprit, trail_of(step, look.stacks), look, step)
+        if (outermost := actor_of(step.run)) is not None:
+            look.stacks.look(outermost)  # first, as it shows which packages are the user's
+        if trail := trail_of(step, look.stacks):
+            wait, frames = _read(trail, look)
+            told = wording.explain(wait)
+            if not any(map(is_users, frames)):
+                frames = callers_of(step, look.stacks) + frames
+            culprit = _with_stack(culprit, frames)
     lines = (origin.called_at for origin in step.origins())
     culprit = replace(culprit, where=culprit.where or next(filter(None, lines), None))
+    culprit = replace(culprit, blocks_loop=wait.blocks_loop)
+    told = _known_better(step, told.kind, look) or told
+    return Diagnosis(_with_words(culprit, told), told.advice, wait)
+
+
+def _known_better(step: Step, kind: str, look: Look) -> Explanation | None:
+    """What an adapter, the program or the HTTP layer knows. The stack shows a wait of `kind`."""
+    for call in [call for call, waiter in list(step.run.blocked_in.items()) if waiter is step][
+        ::-1
+    ]:
+        with guarded("asking an adapter about a wait"):
+            if told := call.explain():
+                return (told := Explanation(*told))._replace(kind=told.kind or "agent")
     tree = look.tree(step.run)
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
-        detail = f"waits on {names}"
         absent = tree.absent(step)
-        if missing := [name for name in absent if name not in step.run.elsewhere]:
-            detail += f", but {plain(missing[0])} has no open step"
-        elif absent:
-            detail += ", in another process"
-        culprit, advice = replace(culprit, blocked_on="agent", detail=detail), ""
-    elif (io := step.io) is not None and _may_be_io(culprit.blocked_on, io.in_flight):
+        missing = (plain(name) for name in absent if name not in step.run.elsewhere)
+        return wording.declared(names, next(missing, None), bool(absent))
+    if (io := step.io) is not None and _may_be_io(kind, io.in_flight):
         with guarded("describing a request"):
             if told := io.describe(look.now):
-                culprit, advice = replace(culprit, blocked_on="http", detail=told[0]), told[1]
-    for call in [call for call, waiter in list(step.run.blocked_in.items()) if waiter is step]:
-        with guarded("asking an adapter about a wait"):
-            if told := call.explain():
-                detail, advice = plain(told[0], MAX_DETAIL), told[1]
-                culprit = replace(culprit, blocked_on="agent", detail=detail)
-    return culprit, advice or _ADVICE.get(culprit.blocked_on, _OTHERWISE)
+                return (told := Explanation(*told))._replace(kind=told.kind or "http")
+    return None
 
 
-def _may_be_io(blocked_on: str, in_flight: bool) -> bool:
+def _may_be_io(kind: str, in_flight: bool) -> bool:
     """Between requests, only the client's pause and its own work are the server's doing."""
     if in_flight:
-        return blocked_on not in ("cpu", "lock")
-    return blocked_on in ("sleep", "http", "socket", "cpu", "unknown")
+        return kind not in ("cpu", "lock")
+    return kind in ("sleep", "http", "socket", "cpu", "unknown", "")
 
 
-def thread_culprit(thread: threading.Thread, look: Look) -> Culprit:
-    return _read(Culprit([plain(thread.name)]), [look.stacks.look(thread.ident)], look, None)[0]
+def diagnose_thread(thread: threading.Thread, look: Look) -> Diagnosis:
+    """A thread that no open step runs on, under the step that has left it behind."""
+    stacks, name = look.stacks, plain(thread.name)
+    wait, frames = _read(trail_from(thread.ident, None, stacks), look)
+    told, starter = wording.explain(wait), starter_of(thread)
+    step = stacks.last_step_of(thread.ident)  # a pool's thread may have been started for another
+    path = path_of(step) if step else starter.path if starter else []
+    culprit = _with_stack(Culprit([*path, name]), frames)
+    if starter is not None and starter.where:
+        told = told._replace(detail=f"{told.detail}; the thread was started at {starter.where}")
+        culprit = replace(culprit, where=culprit.where or starter.where)
+    advice = wording.exit_advice(in_pool=thread.ident in stacks.pools.jobs)
+    return Diagnosis(_with_words(culprit, told), advice, wait)
 
 
-def _read(
-    culprit: Culprit, trail: list[Sighting], look: Look, step: Step | None
-) -> tuple[Culprit, str]:
+def _read(trail: list[Sighting], look: Look) -> tuple[Wait, list[FrameType]]:
     stacks = look.stacks
-    if not trail:
-        return replace(culprit, detail="has not started on any thread or task"), ""
     if (first := stacks.block_of(trail[-1].actor)).relation == "freezes" and trail[-1].frames:
         trail = [stacks.look(first.on[0])]  # what it awaits is beside the point
     last = next((each for each in reversed(trail) if each.frames), trail[0])
-    block, advice = _settle(last, trail, look), ""
     frames = [frame for each in trail for frame in each.frames]
-    if step is not None and not any(map(is_users, frames)):
-        frames = callers_of(step, stacks) + frames
-    detail = block.describe()
-    if block.kind in ("future", "queue", "event") and not trail[-1].block.on:
+    block, inside, death = _settle(last, trail, look), Inside(), None
+    with guarded("looking up a library"):
+        inside = library_around(frames, block.call, look.libraries)
+    if block.kind in ("future", "queue", "event") and not block.on:
         with guarded("looking for a dead producer"):
-            if death := stacks.dead_producer(block.subject, frames):
-                detail += f"; {death}"
-                advice = "fix that error, and have the producer pass its failures on to the waiter"
-    if "process pool" in detail:
-        advice = "find out what the job is stuck on, and wait for its result with a timeout"
-    if frozen := _frozen_runs(last, look):
-        detail += f"; this blocks the event loop, which freezes {frozen}"
-        advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
-    return _with_stack(
-        replace(culprit, blocked_on=block.kind, detail=plain(detail, MAX_DETAIL)), frames
-    ), advice
+            death = stacks.dead_producer(block.subject, frames)
+    # An idle loop's thread holds up nothing, and neither does a task that is suspended.
+    thread = last.thread if last.block.reason is not Reason.IDLE_LOOP else None
+    frozen = [plain(run.name) for run in stacks.runs_frozen_by(thread)] if thread else []
+    blocks_loop = bool(frozen or (thread and is_a(last.actor, asyncio.Task)))
+    own_lock = block.reason is Reason.LOCK and list(block.on) == [last.actor]
+    return Wait(block, inside, death, blocks_loop, frozen, own_lock), frames
 
 
 def _settle(last: Sighting, trail: list[Sighting], look: Look) -> Block:
     """The last wait on the trail, with what the rest of the trail adds to it."""
     block, end = replace(last.block), trail[-1].block
-    if block.kind == "unknown" and last.thread is not None and look.stacks.is_computing(last):
-        return Block("cpu", "is computing")
-    if end is not last.block and end.what:  # a future, which knows more than its waiter
-        block.kind, block.what = end.kind, end.what
+    if (
+        block.kind == "unknown"
+        and last.thread is not None
+        and look.stacks.is_computing(last.thread)
+    ):
+        return Block(Reason.COMPUTING, call=block.call)
+    if end is not last.block and end.reason is not Reason.UNKNOWN:
+        block = replace(end, timeout=block.timeout)  # a future knows more than its waiter
+        block.subject = last.block.subject if end.subject is None else end.subject
     block.on = end.on
-    if block.timeout in (None, ...):
+    if not block.timed:
         block.timeout = next((s.block.timeout for s in trail if s.block.timed), block.timeout)
+    if block.timeout is None and any(look.stacks.is_timed(each.actor) for each in trail):
+        block.timeout = ...  # a timer can reach it, but may be there for something else
     if block.on and end.relation != "freezes":
-        who = ", ".join(dict.fromkeys(_name(actor, look) for actor in block.on[:MAX_NAMED]))
-        block.what += {"lock": f" held by {who}", "agent": f" from {who}"}.get(
-            block.kind, f", held up by {who}"
-        )
-    block.what = block.what or "is in a call that stallwatch can't see into"
+        block.peer = ", ".join(dict.fromkeys(_name(actor, look) for actor in block.on[:MAX_NAMED]))
     return block
 
 
@@ -130,20 +146,19 @@ def _name(actor: Actor, look: Look) -> str:
     if step := look.stacks.step_of(actor):
         return label(step.name, step.agent)
     own = [frame for frame in look.stacks.look(actor).frames if is_users(frame)]
-    thread = next((each for each in threading.enumerate() if each.ident == actor), None)
+    thread = thread_with(actor) if type(actor) is int else None
     name = f'the thread "{thread.name}"' if thread else "a task"
     return f"{name} at {line_of(own[-1])}" if own else name
 
 
-def _frozen_runs(last: Sighting, look: Look) -> str:
-    """If this thread is holding up an event loop, the runs on that loop."""
-    if last.thread is None or last.block.what == "runs an idle event loop":
-        return ""
-    names = [plain(run.name) for run in look.stacks.runs_frozen_by(last.thread)]
-    if not names and not is_a(last.actor, asyncio.Task):
-        return ""
-    shown = ", ".join(f'"{name}"' for name in list(dict.fromkeys(names))[:MAX_NAMED])
-    return f"{len(names)} run{'s' * (len(names) != 1)} ({shown})" if names else "all its tasks"
+def _with_words(culprit: Culprit, told: Explanation) -> Culprit:
+    return replace(
+        culprit,
+        blocked_on=told.kind or "unknown",
+        detail=plain(told.detail, MAX_DETAIL),
+        reason=told.reason,
+        peer=told.peer and plain(told.peer),
+    )
 
 
 def _with_stack(culprit: Culprit, frames: list[FrameType]) -> Culprit:
@@ -157,3 +172,11 @@ def _with_stack(culprit: Culprit, frames: list[FrameType]) -> Culprit:
         stack=[plain(f"{line_of(frame)} in {frame.f_code.co_name}", 300) for frame in frames],
         user_frames=[index for index, frame in enumerate(frames) if frame in own],
     )
+
+
+def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
+    return diagnose_step(step, look)[:2]
+
+
+def thread_culprit(thread: threading.Thread, look: Look) -> Culprit:
+    return diagnose_thread(thread, look).culprit

@@ -24,9 +24,10 @@ from stallwatch.engine.plugins import Plugins, call, name_of
 from stallwatch.engine.scheduler import scheduler
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
+from stallwatch.model.libraries import LIBRARIES, Library
 from stallwatch.model.settings import Settings
 from stallwatch.recovery import interrupts
-from stallwatch.stacks import deaths
+from stallwatch.stacks import deaths, starters
 from stallwatch.tracking.steps import Run, current
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
@@ -56,6 +57,11 @@ class Engine:
         self._detectors = dict(detectors)
         for hook in self.plugins.implementing("stallwatch_detect"):
             self._detectors[partial(_detect_with, hook)] = f"the plugin {name_of(hook.plugin)}"
+        self._libraries: list[Library] = []
+        for hook in self.plugins.implementing("stallwatch_libraries"):
+            with guarded(f"the plugin {name_of(hook.plugin)}"):
+                self._libraries += call(hook) or ()
+        self._libraries += LIBRARIES
         self._made_in = 0 if is_starting_worker() else os.getpid()
         self._begin()
         self._prepare()
@@ -81,6 +87,7 @@ class Engine:
     def _prepare(self) -> None:
         """Make the changes to the process that `close` takes back."""
         deaths.recording.hold(self)
+        starters.recording.hold(self)
         interrupts.prepare(self, recovering=self.settings.on_stall.recovers)
         self.plugins.call("stallwatch_prepare", engine=self)
 
@@ -168,13 +175,15 @@ class Engine:
         return min([run.due for run in list(self.runs)], default=inf)
 
     def scene(self, now: float | None = None, closed: Iterable[Run] = ()) -> Scene:
-        return Scene(
+        scene = Scene(
             self.clock() if now is None else now,
             self.settings,
             self.runs,
             closed=list(closed),
             leaving_since=self._leaving_since(),
         )
+        scene.libraries = self._libraries
+        return scene
 
     def _leaving_since(self) -> tuple[float, float] | None:
         ended = None if self.runs else scheduler.leaving_since(self)

@@ -10,6 +10,7 @@ import pluggy
 
 from stallwatch.detectors.scene import Scene, Verdict
 from stallwatch.model.incident import Incident
+from stallwatch.model.libraries import Library
 from stallwatch.tracking.steps import Step
 
 hookspec = pluggy.HookspecMarker("stallwatch")
@@ -29,6 +30,11 @@ def stallwatch_start(watchdog: Any, engine: Any) -> None:
 @hookspec
 def stallwatch_detect(scene: Scene) -> Iterable[Verdict] | None:
     """Return what is wrong in the runs that are due a look. On the watchdog thread; do no I/O."""
+
+
+@hookspec
+def stallwatch_libraries() -> Iterable[Library] | None:
+    """Return rows for the table of libraries, which diagnosis tries before the built-in ones."""
 
 
 @hookspec

@@ -6,7 +6,6 @@ import asyncio
 import gc
 from collections.abc import Iterator, Sequence
 from contextvars import Context
-from inspect import CO_OPTIMIZED
 from typing import TYPE_CHECKING, Any
 
 from stallwatch.model.extras import require
@@ -16,7 +15,7 @@ require("opentelemetry", extra="otel")
 
 from opentelemetry import trace  # noqa: E402
 
-from stallwatch.cpython.frames import is_a  # noqa: E402
+from stallwatch.cpython.variables import is_a, variables  # noqa: E402
 from stallwatch.engine.hooks import hookimpl  # noqa: E402
 from stallwatch.model.fields import URGENT  # noqa: E402
 from stallwatch.stacks.trail import trail_of  # noqa: E402
@@ -105,6 +104,5 @@ def _live_contexts(step: Step, scene: Scene) -> Iterator[Context]:
         elif type(sighting.actor) is int and (job := scene.stacks.pools.jobs.get(sighting.actor)):
             held.append(job.context)
         for frame in sighting.frames:
-            if frame.f_code.co_flags & CO_OPTIMIZED:  # a module's locals are all its globals
-                held += list(frame.f_locals.values())
+            held += variables(frame)
     return (each for each in held if type(each) is Context)

@@ -26,6 +26,7 @@ class Culprit:
     quiet_for: float = 0.0
     reason: str = ""  # a fixed name for the wait, finer than `blocked_on`; empty in older logs
     peer: str | None = None  # whom it waits for: "host:port", a child's program, a lock's holder
+    blocks_loop: bool = False  # its wait keeps an event loop from running anything else
 
 
 class Explanation(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from stallwatch.model.libraries import LIBRARIES, Library
 from stallwatch.model.settings import Settings
 from stallwatch.stacks.snapshot import Snapshot
 from stallwatch.tracking.steps import Run
@@ -17,6 +18,8 @@ class Look:
         self.now, self.settings = now, settings
         self.open_runs = open_runs  # these change meanwhile, so copy them before a loop
         self.stacks = Snapshot(lambda: list(open_runs))
+        self.brief_stacks = Snapshot(lambda: list(open_runs), brief=True)
+        self.libraries: Sequence[Library] = LIBRARIES
         self._trees: dict[Run, Tree] = {}
 
     def tree(self, run: Run) -> Tree:

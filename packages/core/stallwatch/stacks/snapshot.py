@@ -1,169 +1,140 @@
-"""All threads and tasks at one look, read lazily, and linked by who waits for whom."""
+"""All threads and tasks at one look, read when asked for, and linked by who waits for whom.
+
+The program runs on meanwhile, so frames are held only for the actors that were asked about.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import gc
-import threading
-import time
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
+from math import inf
+from time import thread_time
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from stallwatch.cpython.frames import function_of, is_a, local, stack_of, top_frames
+from stallwatch.cpython import coroutines, executors
+from stallwatch.cpython.frames import (
+    function_of,
+    note_application,
+    package_of,
+    stack_of,
+    top_frames,
+)
+from stallwatch.cpython.threads import sleep
+from stallwatch.cpython.variables import is_a, local, type_name
+from stallwatch.cpython.workers import owner_of
 from stallwatch.model.guard import described, log
 from stallwatch.model.lazy import lazy
-from stallwatch.stacks import deaths, futures, locks, tasks
-from stallwatch.stacks.blocks import Actor, Block, Sighting
-from stallwatch.stacks.children import kernel_block
-from stallwatch.stacks.source import mentions
-from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, cpu_time, native_id, read_thread
+from stallwatch.stacks import deaths, futures, locks, tasks, timers
+from stallwatch.stacks.blocks import Actor, Block, Reason, Sighting
+from stallwatch.stacks.system import System, cpu_time, is_runnable
+from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, read_thread
 from stallwatch.tracking.steps import CURRENT, Run, Step
 
 SECOND_GLANCE = 0.05
+COMPUTING = 0.02  # the least share of a core; a thread that polls uses less, one that spins more
+MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
 
 
 def actor_of(step: Step) -> Actor | None:
+    if step.task is None and (greenlet := step.greenlet) is not None and greenlet.gr_frame:
+        return greenlet  # switched out, so its thread shows another's stack
     return step.task or step.thread
 
 
+class _Glance(NamedTuple):
+    """What has changed in `SECOND_GLANCE`."""
+
+    computing: set[int]
+    blocked_loops: dict[Any, Actor]  # each with the task or thread that has held it all along
+
+
 class Snapshot:
-    def __init__(self, runs: Callable[[], Iterable[Run]]) -> None:
-        self._runs = runs
+    """A `brief` one is for steps that may well be healthy. It finds who waits for whom and no more:
+    it keeps no frames, asks the system nothing and never sleeps.
+    """
+
+    def __init__(self, runs: Callable[[], Iterable[Run]], *, brief: bool = False) -> None:
+        self._runs, self._brief, self._deadline = runs, brief, inf
         self._seen: dict[Actor, Sighting] = {}
-        self._blockers: dict[object, Actor | None] = {}
-        self._dead: dict[int, str | None] = {}
+        self._dead: dict[int, deaths.Death | None] = {}
         self._holders: dict[str, dict[int, list[Actor]]] = {}
+        self._blockers: dict[Any, Actor | None] = {}
+        self._system = System()
+
+    def allow(self, seconds: float) -> None:
+        """After so much CPU time from now, what is still unread counts as waiting for nobody."""
+        self._deadline = thread_time() + seconds
+
+    @property
+    def is_spent(self) -> bool:
+        return self._deadline < inf and thread_time() > self._deadline
 
     def look(self, actor: Actor) -> Sighting:
         """Never fails: what can't be read is blocked on `unknown`."""
-        if actor not in self._seen:
-            self._seen[actor] = sighting = Sighting(actor)
-            try:
-                self._read(sighting)
-            except Exception as error:
-                # The program goes on while it is read, so now and then something has just gone.
-                log.debug("stallwatch: could not read a stack: %s", described(error))
-                sighting.block = Block()
-        return self._seen[actor]
+        if (sighting := self._seen.get(actor)) is not None:
+            return sighting
+        if self.is_spent:
+            return Sighting(actor)
+        self._seen[actor] = sighting = Sighting(actor)
+        try:
+            self._read(sighting)
+        except Exception as error:
+            # The program goes on while it is read, so now and then something has just gone.
+            log.debug("stallwatch: could not read a stack: %s", described(error))
+            sighting.block = Block()
+        if self._brief:
+            sighting.frames = []
+        return sighting
 
     def _read(self, sighting: Sighting) -> None:
         actor: Any = sighting.actor
         if type(actor) is int:
-            self._read_thread(sighting, actor)
+            self._read_frames(sighting, top_frames().get(actor), actor)
         elif is_a(actor, asyncio.Task):
             self._read_task(sighting, actor)
-        elif not actor.done():
+        elif hasattr(type(actor), "gr_frame"):
+            self._read_frames(sighting, actor.gr_frame, None)
+        elif not executors.is_done(actor):
             sighting.block = self._read_future(actor)
-        if sighting.block.kind == "lock":
-            sighting.block.on = self._holders_of(sighting)
-            sighting.block.any, sighting.block.relation = True, "holds"
+        block = sighting.block
+        if block.reason in (Reason.LOCK, Reason.SEMAPHORE) and block.subject is not None:
+            block.on, block.any, block.relation = self._holders_of(sighting), True, "holds"
+        if not self._brief:
+            self._system.complete(block, sighting.thread)
 
-    def _read_thread(self, sighting: Sighting, ident: int) -> None:
-        if frames := self.stacks.get(ident):
-            sighting.frames, sighting.thread = frames, ident
-            sighting.spot = (frames[-1], frames[-1].f_lasti, cpu_time(ident))
-            sighting.block = block = read_thread(frames)
-            if block.kind in ("unknown", "subprocess") and block.wake is None:
-                sighting.block = kernel_block(native_id(ident)) or block
+    def _read_frames(self, sighting: Sighting, top: FrameType | None, thread: int | None) -> None:
+        if top is not None:
+            sighting.frames, sighting.thread = stack_of(top), thread
+            sighting.position = (id(top), top.f_lasti, thread and cpu_time(thread))
+            note_application(sighting.frames)
+            sighting.block = read_thread(sighting.frames)
 
     def _read_task(self, sighting: Sighting, task: asyncio.Task[Any]) -> None:
         loop = task.get_loop()
-        if asyncio.current_task(loop) is task and (ident := self._thread_of(loop, task)):
-            self._read_thread(sighting, ident)
+        if asyncio.current_task(loop) is task and (thread := self._thread_of(loop)):
+            self._read_frames(sighting, top_frames().get(thread), thread)
             return
-        coroutines = list(tasks.coroutines_of(task))
-        sighting.frames = tasks.frames_of(coroutines)
-        sighting.spot = getattr(task, "_fut_waiter", None)
-        sighting.block = tasks.read_task(task, coroutines, sighting.frames)
+        waiter, suspended = coroutines.awaited_by(task), coroutines.coroutines_of(task)
+        sighting.frames = coroutines.frames_of(suspended)
+        sighting.position = waiter and weakref.ref(waiter)  # a new future may have the old one's id
+        note_application(sighting.frames)
+        sighting.block = tasks.read_task(waiter, suspended, sighting.frames)
 
     def _read_future(self, future: Any) -> Block:
         if (step := self._completing.get(id(future))) and (actor := actor_of(step)):
-            return Block("agent", "waits for a reply", on=[actor], relation="shared")
+            return Block(Reason.REPLY, on=[actor], relation="shared")
         if block := futures.read_future(future):
             return block
         if not is_a(future, asyncio.Future):
             if block := self.pools.read(future):
                 return block
             for loop in self._loops:
-                if futures.is_scheduled_on(future, loop) and (blocker := self.blocker_of(loop)):
-                    what = "waits on a coroutine that a blocked event loop has yet to start"
-                    return Block("future", what, on=[blocker], relation="freezes")
+                if coroutines.is_about_to_start(future, loop) and (by := self.blocker_of(loop)):
+                    return Block(Reason.UNSTARTED, on=[by], relation="freezes")
         return Block()
-
-    @lazy
-    def stacks(self) -> dict[int, list[FrameType]]:
-        tops = top_frames()
-        return {
-            ident: stack_of(top) for ident, top in tops.items() if ident != threading.get_ident()
-        }
-
-    @lazy
-    def pools(self) -> futures.Pools:
-        return futures.Pools(self.stacks)
-
-    @lazy
-    def _steps(self) -> list[Step]:
-        return [step for run in self._runs() for step in list(run.steps)]
-
-    @lazy
-    def _completing(self) -> dict[int, Step]:
-        calls = ((step.origin, step) for step in self._steps)
-        return {id(call.future): step for call, step in calls if call and call.future is not None}
-
-    @lazy
-    def _loops(self) -> set[Any]:
-        """The loops that have a step, and those that run on a thread of their own."""
-        loops = {task.get_loop() for step in self._steps if (task := step.task)}
-        for frames in self.stacks.values():
-            running = (f for f in frames if f.f_code.co_qualname == "BaseEventLoop.run_forever")
-            loops.update(local(frame, "self") for frame in running)
-        return loops
-
-    def _thread_of(self, loop: Any, task: Any) -> int | None:
-        if ident := getattr(loop, "_thread_id", None):
-            return int(ident)
-        first = getattr(task.get_coro(), "cr_frame", None) if task else None  # uvloop doesn't say
-        return next((ident for ident, frames in self.stacks.items() if first in frames), None)
-
-    def blocker_of(self, loop: Any) -> Actor | None:
-        """The task or callback that keeps an event loop from doing anything else."""
-        if loop not in self._blockers:
-            task = asyncio.current_task(loop)
-            ident = self._thread_of(loop, task)
-            frames = self.stacks.get(ident or 0, [])
-            busy = [frame for frame in frames if function_of(frame) == LOOP_CALLBACK][-1:]
-            busy = busy or ([task.get_coro().cr_frame] if task and frames else [])  # type: ignore[union-attr]
-            still = busy and busy[0] in stack_of(self._later[0].get(ident or 0))
-            self._blockers[loop] = (task or ident) if still else None
-        return self._blockers[loop]
-
-    def runs_frozen_by(self, ident: int) -> list[Run]:
-        """The runs with a step on an event loop that this thread is blocking."""
-        loops = (
-            loop
-            for loop in self._loops
-            if self._thread_of(loop, asyncio.current_task(loop)) == ident
-        )
-        if not any(map(self.blocker_of, loops)):
-            return []
-        return list(dict.fromkeys(s.run for s in self._steps if s.task and s.thread == ident))
-
-    @lazy
-    def _later(self) -> tuple[dict[int, FrameType], dict[int, float]]:
-        """The threads a moment on, and the CPU time that each has used meanwhile."""
-        before = {ident: cpu_time(ident) for ident in self.stacks}
-        time.sleep(SECOND_GLANCE)
-        used = {i: (cpu_time(i) or then) - then for i, then in before.items() if then is not None}
-        return top_frames(), used
-
-    def is_computing(self, sighting: Sighting) -> bool:
-        tops, used = self._later
-        if sighting.thread in used:
-            return used[sighting.thread] > 0
-        top: Any = tops.get(sighting.thread or 0)
-        return top is not None and sighting.spot != (top, top.f_lasti, None)
 
     def block_of(self, actor: Actor) -> Block:
         """What holds an actor up first. For a task that may be its loop, whatever it awaits."""
@@ -171,90 +142,181 @@ class Snapshot:
         if sighting.thread is None and is_a(actor, asyncio.Task) and not actor.done():
             blocker = self.blocker_of(actor.get_loop())
             if blocker is not None and blocker is not actor:
-                return Block(
-                    "unknown",
-                    "can't run, as its event loop is blocked",
-                    on=[blocker],
-                    relation="freezes",
-                )
+                return Block(Reason.BLOCKED_LOOP, on=[blocker], relation="freezes")
         return sighting.block
 
-    def _holders_of(self, sighting: Sighting) -> list[Actor]:
-        lock = sighting.block.subject
-        if type(lock) is RLOCK:
-            owner = locks.owner_of(lock)
-            return [self._actor_on(owner)] if owner and owner != sighting.thread else []
-        names = (f.f_code.co_filename for f in reversed(sighting.frames))
-        file = next((n for n in names if not n.endswith(("locks.py", "threading.py"))), "")
-        if file not in self._holders:
-            self._holders[file] = self._index_holders(file)
-        holders = self._holders[file].get(id(lock), [])
-        if "semaphore" not in sighting.block.what:
-            return holders if len(holders) == 1 else []
-        # A permit that is released by hand, in a callback say, has no holder that can be seen.
-        own = [frame for frame in sighting.frames if frame.f_code.co_filename == file]
-        return [] if not own or mentions(own[-1], ".release") else holders
+    # Who is there
 
-    def _index_holders(self, file: str) -> dict[int, list[Actor]]:
-        actors: dict[Actor, tuple[list[FrameType], list[Any]]] = {}
-        for loop in self._loops:
-            for task in asyncio.all_tasks(loop):
-                coroutines = list(tasks.coroutines_of(task))
-                actors[task] = tasks.frames_of(coroutines), coroutines
-        for ident, frames in self.stacks.items():
-            actors[self._actor_on(ident)] = frames, []
-        index: dict[int, list[Actor]] = {}
-        for actor, (frames, coroutines) in actors.items():
-            for key in {id(lock) for lock in locks.locks_of(frames, coroutines, {file})}:
-                index.setdefault(key, []).append(actor)
-        return index
-
-    def _actor_on(self, ident: int) -> Actor:
-        """The task that a thread is running, or else the thread."""
-        for loop in self._loops:
-            if (task := asyncio.current_task(loop)) and self._thread_of(loop, task) == ident:
-                return task
-        return ident
+    def _stacks(self) -> Iterator[tuple[int, list[FrameType]]]:
+        tops = top_frames()
+        while tops:
+            thread, top = tops.popitem()
+            yield thread, stack_of(top)
 
     @lazy
-    def _steps_by_thread(self) -> dict[Actor, Step]:
-        on_threads = (s for s in self._steps if s.task is None and s.thread and not s.parked)
-        return {step.thread: step for step in on_threads}  # the innermost opened last
+    def pools(self) -> futures.Pools:
+        return futures.Pools(self._stacks())
+
+    @lazy
+    def _steps(self) -> list[Step]:
+        return [step for run in self._runs() for step in list(run.steps)]
+
+    @lazy
+    def has_declared_waits(self) -> bool:
+        return any(run.waits for run in self._runs())
+
+    @lazy
+    def _completing(self) -> dict[int, Step]:
+        calls = ((step.origin, step) for step in self._steps)
+        return {id(call.future): step for call, step in calls if call and call.future is not None}
+
+    @lazy
+    def _steps_by_actor(self) -> dict[Actor, Step]:
+        outside_tasks = (s for s in self._steps if s.task is None and s.thread and not s.parked)
+        return {actor_of(step): step for step in outside_tasks}  # the innermost opened last
 
     def step_of(self, actor: Actor) -> Step | None:
         """The open step that a thread or task works for."""
-        context: Context | None = None
-        if type(actor) is int:
-            if step := self._steps_by_thread.get(actor):
-                return step
-            context = job.context if (job := self.pools.jobs.get(actor)) else None
-        elif is_a(actor, asyncio.Task):
-            context = next((c for c in gc.get_referents(actor) if type(c) is Context), None)
-        step = context.get(CURRENT) if context else None
+        step = self._steps_by_actor.get(actor) if not is_a(actor, asyncio.Future) else None
+        step = step or self.last_step_of(actor)
         return None if step is None or step.closed else step
 
-    def dead_producer(self, subject: object, frames: list[FrameType]) -> str | None:
+    def last_step_of(self, actor: Actor) -> Step | None:
+        """The step in the context of a task or a pool's job. It may have closed since."""
+        context: Context | None = None
+        if type(actor) is int:
+            context = job.context if (job := self.pools.jobs.get(actor)) else None
+        elif is_a(actor, asyncio.Task):
+            context = coroutines.context_of(actor)
+        return context.get(CURRENT) if context else None
+
+    # Event loops
+
+    @lazy
+    def _loops(self) -> dict[Any, int | None]:
+        """The loops that have a step, and those that run on a thread, each with its thread."""
+        loops = {task.get_loop(): step.thread for step in self._steps if (task := step.task)}
+        for thread, frames in self._stacks():
+            running = (f for f in frames if f.f_code.co_qualname == "BaseEventLoop.run_forever")
+            loops.update((local(frame, "self"), thread) for frame in running)
+        return loops
+
+    def _thread_of(self, loop: Any) -> int | None:
+        return coroutines.thread_of(loop) or self._loops.get(loop)
+
+    def _actor_on(self, thread: int) -> Actor:
+        """The task that a thread is running, or else the thread."""
+        loops = (loop for loop, its_thread in self._loops.items() if its_thread == thread)
+        return next(filter(None, map(asyncio.current_task, loops)), thread)
+
+    def _busy_with(self, loop: Any) -> tuple[Actor, FrameType] | None:
+        """The task or callback that a loop is running now, and the frame that lasts as long."""
+        task, thread = asyncio.current_task(loop), self._thread_of(loop)
+        frames = stack_of(top_frames().get(thread or 0))
+        callbacks = [frame for frame in frames if function_of(frame) == LOOP_CALLBACK]
+        if callbacks or (task and frames):  # uvloop calls a task with no frame of its own
+            return task or thread, (callbacks or frames)[-1]
+        return None
+
+    def blocker_of(self, loop: Any) -> Actor | None:
+        """The task or callback that keeps an event loop from doing anything else."""
+        if loop not in self._blockers:
+            self._blockers[loop] = None
+            actor = (self._busy_with(loop) or [None])[0]
+            if actor is not None and not self._brief:
+                self._blockers[loop] = self._glance.blocked_loops.get(loop)
+            elif actor is not None and self.look(actor).block.on:
+                self._blockers[loop] = actor  # as a suspect, for a later snapshot to confirm
+        return self._blockers[loop]
+
+    def runs_frozen_by(self, thread: int) -> list[Run]:
+        """The runs with a step on an event loop that this thread is blocking."""
+        if not any(self.blocker_of(loop) for loop, its in self._loops.items() if its == thread):
+            return []
+        return list(dict.fromkeys(s.run for s in self._steps if s.task and s.thread == thread))
+
+    @lazy
+    def _glance(self) -> _Glance:
+        def places() -> dict[int, tuple[float | None, int, int]]:
+            return {n: (cpu_time(n), id(top), top.f_lasti) for n, top in top_frames().items()}
+
+        busy, before = {loop: self._busy_with(loop) for loop in self._loops}, places()
+        sleep(SECOND_GLANCE)
+        computing = set()
+        for thread, now in places().items():
+            if (then := before.get(thread)) is None or now == then:
+                continue
+            # With no clock to read, a thread that has moved is taken to compute.
+            if now[0] is None or then[0] is None or now[0] - then[0] >= COMPUTING * SECOND_GLANCE:
+                computing.add(thread)
+        still = {loop: was[0] for loop, was in busy.items() if was and self._busy_with(loop) == was}
+        return _Glance(computing, still)
+
+    def is_computing(self, thread: int) -> bool:
+        """By its CPU clock. On a crowded machine it may have waited for a core all the while."""
+        return thread in self._glance.computing or is_runnable(thread)
+
+    # Searches of all tasks. One that runs out of time proves nothing.
+
+    def _search_deadline(self) -> float:
+        return min(self._deadline, thread_time() + MAX_SEARCH)
+
+    def _holders_of(self, sighting: Sighting) -> list[Actor]:
+        lock, taker = sighting.block.subject, locks.taker_in(sighting.frames)
+        if type_name(lock) == RLOCK:
+            owner = owner_of(lock)
+            return [self._actor_on(owner)] if owner and owner != sighting.thread else []
+        if taker is None:
+            return []
+        permits = 1 if sighting.block.reason is Reason.LOCK else locks.permits_of(lock, taker)
+        if permits is None:
+            return []
+        if (package := package_of(taker)) not in self._holders:
+            self._holders[package] = {}
+            self._index_holders(package, self._holders[package])
+        holders = self._holders[package].get(id(lock), [])
+        return list(dict.fromkeys(holders)) if len(holders) == permits else []
+
+    def _index_holders(self, package: str, index: dict[int, list[Actor]]) -> None:
+        deadline = self._search_deadline()
+        for actor, frames, suspended in self._everybody():
+            if thread_time() > deadline:
+                break
+            for lock in locks.locks_of(frames, suspended, package):
+                index.setdefault(id(lock), []).append(actor)
+
+    def _everybody(self) -> Iterator[tuple[Actor, list[FrameType], list[Any]]]:
+        for thread, frames in self._stacks():
+            yield self._actor_on(thread), frames, []
+        for loop in self._loops:
+            for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:
+                suspended = coroutines.coroutines_of(task)
+                yield task, coroutines.frames_of(suspended), suspended
+
+    def is_timed(self, actor: Actor) -> bool:
+        """Whether a timer may end the wait of this task or future, or of one that awaits it."""
+        return timers.is_future(actor) and (self._timed is None or actor in self._timed)
+
+    @lazy
+    def _timed(self) -> set[Actor] | None:
+        deadline, runs_own = self._search_deadline(), {run.task for run in self._runs()}
+        pending: list[Actor] = []
+        for timer in timers.timers(self._loops):
+            if thread_time() > deadline:
+                return None
+            pending += timers.ended_by(timer, lambda t: t in runs_own or not self.step_of(t))
+        timed: set[Actor] = set()
+        for actor in pending:
+            if actor not in timed and type(actor) is not int:  # a thread can't be cancelled
+                timed.add(actor)
+                if (
+                    is_a(actor, asyncio.Future)
+                    and (b := self.look(actor).block).relation == "works"
+                ):
+                    pending += b.on
+        return None if self.is_spent else timed
+
+    def dead_producer(self, subject: object, frames: list[FrameType]) -> deaths.Death | None:
         if id(subject) not in self._dead:
             self._dead[id(subject)] = deaths.dead_producer(subject, frames)
         return self._dead[id(subject)]
-
-    def is_timed(self, actor: Actor) -> bool:
-        """Whether a timeout inside a step will end this task's wait, its own or an awaiter's."""
-        return actor in self._timed
-
-    @lazy
-    def _timed(self) -> set[Actor]:
-        pending: list[Actor] = []
-        for loop in self._loops:
-            pending += tasks.timed_tasks(loop)
-            suspended = (self.look(task) for task in asyncio.all_tasks(loop))
-            pending += [
-                each.actor for each in suspended if each.thread is None and each.block.timed
-            ]
-        timed: set[Actor] = set()
-        for actor in pending:
-            if actor not in timed and is_a(actor, asyncio.Future):  # a thread can't be cancelled
-                timed.add(actor)
-                if (block := self.look(actor).block).relation == "works":
-                    pending += block.on
-        return timed

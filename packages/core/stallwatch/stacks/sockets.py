@@ -2,53 +2,55 @@
 
 from __future__ import annotations
 
-import socket
+import _socket
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from stallwatch.cpython.frames import is_a
-from stallwatch.stacks.blocks import Block
-from stallwatch.stacks.source import attribute
+from stallwatch.cpython.variables import MISSING, attribute, is_a, local
+from stallwatch.stacks.blocks import Block, Reason
+
+# Where files, streams, transports and clients keep the next thing on the way to their socket.
+_INNER = ("_sock", "_transport", "transport", "_ssl_protocol", "_protocol", "buffer", "raw", "fd")
 
 
-def socket_near(frames: list[FrameType]) -> socket.socket | None:
-    """The socket that these library frames work on."""
-    for frame in reversed(frames):
-        names = frame.f_locals
-        for value in (names.get("self"), names.get("sock"), names.get("conn")):
-            if found := socket_of(value):
-                return found
-    return None
+def socket_near(frames: list[FrameType]) -> Any:
+    """The socket that these library frames work on, or None."""
+    values = (local(f, name) for f in reversed(frames) for name in ("self", "sock", "conn"))
+    return next(filter(None, map(socket_of, values)), None)
 
 
-def socket_of(value: Any) -> socket.socket | None:
-    """The socket behind a file, a stream or a transport."""
-    for _ in range(5):
-        if is_a(value, socket.socket):
+def socket_of(value: Any) -> Any:
+    for _ in range(6):
+        if value is None or is_a(value, _socket.socket):
             return value
-        inner = (attribute(value, name) for name in ("_sock", "_transport", "_ssl_protocol", "raw"))
-        value = next((each for each in inner if type(each) not in (object, type(None))), None)
-        if value is None:
-            break
+        inner = (attribute(value, name) for name in _INNER)
+        value = next((each for each in inner if each is not MISSING and each is not None), None)
     return None
 
 
-def socket_block(sock: socket.socket | None, *, http: bool, blocking: bool = True) -> Block:
-    kind, verb = ("http", "an HTTP reply") if http else ("socket", "a socket")
+def socket_block(sock: Any) -> Block:
     if sock is None:
-        return Block(kind, f"waits on {verb}")
-    timeout = socket.socket.gettimeout(sock) if blocking else ...
+        return Block(Reason.SOCKET)
+    timeout = _socket.socket.gettimeout(sock)
+    # On a socket that never blocks, whoever polls it keeps the time.
+    block = Block(Reason.SOCKET, ... if timeout == 0 else timeout, socket=sock)
     try:
-        peer = socket.socket.getpeername(sock)
-    except OSError:  # listening or still connecting; a listening socket is not ours to shut
-        return Block(kind, "waits for a connection", timeout, sock)
-    name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else "a local peer"
-    what = f"waits on {verb} {'from' if http else 'to'} {name}"
-    return Block(kind, what, timeout, sock, wake=(lambda: shut(sock)) if blocking else None)
+        block.peer = address(_socket.socket.getpeername(sock))
+    except OSError:  # listening, or still connecting
+        block.reason = Reason.CONNECT
+    return block
 
 
-def shut(sock: socket.socket) -> None:
-    """Frees a blocked read or write at once, plain or TLS, which closing the socket does not."""
+def address(peer: object) -> str | None:
+    match peer:
+        case (str(host), port, *_):
+            return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        case str(path):  # of a Unix socket
+            return path or None
+    return None
+
+
+def shut(sock: Any) -> None:
     with suppress(OSError):
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        _socket.socket.shutdown(sock, _socket.SHUT_RDWR)

@@ -3,167 +3,99 @@
 from __future__ import annotations
 
 import asyncio
-import gc
-from collections.abc import Iterator
-from types import (
-    AsyncGeneratorType,
-    BuiltinMethodType,
-    CoroutineType,
-    FrameType,
-    GeneratorType,
-    MethodType,
-)
+from types import FrameType
 from typing import Any
 
-from stallwatch.cpython.frames import function_of, is_a, local, module_of
-from stallwatch.stacks.blocks import Block, in_http, library_tail
-from stallwatch.stacks.children import child_block
+from stallwatch.cpython import coroutines as inside
+from stallwatch.cpython.frames import function_of, module_of
+from stallwatch.cpython.variables import attribute, is_a, local
+from stallwatch.stacks.blocks import Block, Reason, library_tail
 from stallwatch.stacks.sockets import socket_block, socket_near
-from stallwatch.stacks.source import attribute
-from stallwatch.tracking.steps import CURRENT
+from stallwatch.stacks.timers import is_in_step
 
-MAX_DEPTH = 1000
-
-_LINKS: dict[type, tuple[str, str, str]] = {
-    CoroutineType: ("cr_running", "cr_frame", "cr_await"),
-    AsyncGeneratorType: ("ag_suspended", "ag_frame", "ag_await"),
-    GeneratorType: ("gi_running", "gi_frame", "gi_yieldfrom"),
-}
-_WRAPPERS = {
-    "async_generator_asend",
-    "async_generator_athrow",
-    "coroutine_wrapper",
-    "anext_awaitable",
-}
 _KNOWN = {
-    "asyncio.locks.Lock.acquire": ("lock", "waits for a lock"),
-    "asyncio.locks.Semaphore.acquire": ("lock", "waits for a semaphore"),
-    "asyncio.locks.Event.wait": ("event", "waits for an event that nobody has set"),
-    "asyncio.locks.Condition.wait": ("event", "waits on a condition"),
-    "asyncio.queues.Queue.get": ("queue", "waits on an empty queue"),
-    "asyncio.queues.Queue.put": ("queue", "waits on a full queue"),
-    "asyncio.queues.Queue.join": ("queue", "waits for a queue's items to be done"),
+    "asyncio.locks.Lock.acquire": Reason.LOCK,
+    "asyncio.locks.Semaphore.acquire": Reason.SEMAPHORE,
+    "asyncio.locks.Event.wait": Reason.EVENT,
+    "asyncio.locks.Condition.wait": Reason.CONDITION,
+    "asyncio.locks.Barrier.wait": Reason.BARRIER,
+    "asyncio.queues.Queue.get": Reason.QUEUE_GET,
+    "asyncio.queues.Queue.put": Reason.QUEUE_PUT,
+    "asyncio.queues.Queue.join": Reason.QUEUE_JOIN,
+    "anyio._backends._asyncio.Lock.acquire": Reason.LOCK,
+    "anyio._backends._asyncio.Semaphore.acquire": Reason.SEMAPHORE,
+    "anyio.streams.memory.MemoryObjectReceiveStream.receive": Reason.QUEUE_GET,
+    "anyio.streams.memory.MemoryObjectSendStream.send": Reason.QUEUE_PUT,
 }
-_NO_HOLDER = {each.__code__ for each in (asyncio.sleep, asyncio.Event.wait, asyncio.Queue.get)}
-_SOCKET_MODULES = (
-    "asyncio.streams",
-    "asyncio.selector_events",
-    "asyncio.base_events",
-    "websockets",
+_NO_HOLDER = {id(each.__code__) for each in (asyncio.sleep, asyncio.Event.wait, asyncio.Queue.get)}
+_ON_SOCKET = (
+    "anyio._backends._asyncio.Socket",
+    "asyncio.streams.",
+    "asyncio.selector_events.",
+    "asyncio.base_events.BaseEventLoop.create_connection",
+    "websockets.",
 )
-
-
-def coroutines_of(task: asyncio.Task[Any]) -> Iterator[Any]:
-    """The coroutines and generators that a task is suspended in, outermost first."""
-    link: Any = task.get_coro()
-    for _ in range(MAX_DEPTH):
-        if names := _LINKS.get(type(link)):
-            yield link
-            link = getattr(link, names[2])
-        elif type(link).__name__ in _WRAPPERS:
-            link = next(iter(gc.get_referents(link)), None)
-        else:
-            return
 
 
 def waits_on_nobody(task: Any) -> bool:
     """A quick look that spares most tasks a reading: sleeps, events and queues have no holder."""
-    for _ in range(MAX_DEPTH):
-        if type(waiter := getattr(task, "_fut_waiter", None)) is not asyncio.Task:
+    for _ in range(inside.MAX_DEPTH):
+        if type(waiter := inside.awaited_by(task)) is not asyncio.Task:
             break
         task = waiter
-    link = task.get_coro()
-    while type(link) is CoroutineType and type(inner := link.cr_await) is CoroutineType:
-        link = inner
-    return waiter is not None and getattr(link, "cr_code", None) in _NO_HOLDER
+    innermost = inside.coroutines_of(task)[-1:]
+    code = getattr(innermost[0], "cr_code", None) if innermost else None
+    return waiter is not None and id(code) in _NO_HOLDER
 
 
-def frames_of(coroutines: list[Any]) -> list[FrameType]:
-    frames = (getattr(each, _LINKS[type(each)][1]) for each in coroutines)
-    return [frame for frame in frames if frame is not None]
-
-
-def entered_by(coroutine: Any) -> Iterator[Any]:
-    """The context managers that a suspended coroutine is in, or is entering."""
-    for value in gc.get_referents(coroutine):
-        if type(value) is MethodType:
-            if getattr(value.__func__, "__name__", "") == "__aexit__":
-                yield value.__self__
-        elif type(value) is BuiltinMethodType and value.__name__ == "__exit__":
-            yield value.__self__
-
-
-def read_task(task: asyncio.Task[Any], coroutines: list[Any], frames: list[FrameType]) -> Block:
-    waiter = getattr(task, "_fut_waiter", None)
+def read_task(waiter: Any, coroutines: list[Any], frames: list[FrameType]) -> Block:
+    """`waiter` is the future that the task awaits."""
     if waiter is None or waiter.done() or not frames:
-        return Block("unknown", "is ready to run")
+        return Block(Reason.READY)
     tail = library_tail(frames)
-    block = _library(tail) if tail else None
-    if block is None:
-        block = Block("future", "waits on a future", None, waiter, [waiter])
-    if block.timeout is None:
-        block.timeout = _timeout(coroutines, frames)
+    block = (_library(tail) if tail else None) or Block(Reason.FUTURE, None, waiter, [waiter])
+    if block.reason is not Reason.SLEEP and not block.timed:
+        block.timeout = _has_timeout(coroutines, frames) or None
     return block
 
 
 def _library(tail: list[FrameType]) -> Block | None:
-    top = tail[-1]
-    name = function_of(top)
+    top, last = tail[-1], tail[-4:]
+    names = [function_of(frame) for frame in last]
+    name = names[-1]
     if name == "asyncio.tasks.sleep":
-        return Block("sleep", "sleeps", subject=local(top, "future"))
-    for frame in tail[-4:]:
-        owner = local(frame, "self") if module_of(frame).startswith("asyncio.s") else None
-        transport = attribute(owner, "_transport")
-        child = attribute(transport, "_proc")
-        if type(child) is object:  # a pipe's transport knows its process through its protocol
-            child = attribute(attribute(attribute(transport, "_protocol"), "proc"), "_proc")
-        if type(child).__name__ == "Popen":
-            return child_block(child, None)
-    anyio = any(function_of(frame).startswith("anyio._backends._asyncio.Socket") for frame in tail)
-    if anyio or module_of(top).startswith(_SOCKET_MODULES) or (in_http(tail) and name in _KNOWN):
-        return socket_block(socket_near(tail), http=in_http(tail), blocking=False)
-    for frame in tail[-2:]:
-        if known := _KNOWN.get(function_of(frame)):
-            return Block(*known, None, local(frame, "self"))
+        return Block(Reason.SLEEP, subject=local(top, "future"))
+    if name == "asyncio.base_events.BaseEventLoop.getaddrinfo":
+        return Block(Reason.DNS)
+    for frame in last:
+        if module_of(frame) in ("asyncio.subprocess", "asyncio.streams"):
+            child = inside.child_behind(local(frame, "self"))
+            if type(child).__name__ == "Popen":
+                return Block(Reason.CHILD, None, child)
+    if any(each.startswith(_ON_SOCKET) for each in names):
+        return socket_block(socket_near(tail))
+    for frame, each in zip(last, names, strict=True):
+        if each in _KNOWN:
+            return Block(_KNOWN[each], None, local(frame, "self"))
     if name == "asyncio.tasks._wait":
         pending = [each for each in list(local(top, "fs")) if not each.done()]
         one_will_do = local(top, "return_when") == asyncio.FIRST_COMPLETED
-        return Block("future", "waits on tasks", None, None, pending, one_will_do)
-    if name in ("asyncio.tasks.wait_for", "asyncio.tasks._cancel_and_wait"):
-        future = local(top, "fut")
-        if is_a(future, asyncio.Future):
-            return Block("future", "waits on a future", None, future, [future])
+        return Block(Reason.FUTURES, None, None, pending, one_will_do)
+    waits_for_one = name in ("asyncio.tasks.wait_for", "asyncio.tasks._cancel_and_wait")
+    if waits_for_one and is_a(future := local(top, "fut"), asyncio.Future):
+        return Block(Reason.FUTURE, None, future, [future])
     if name.startswith("asyncio.taskgroups.TaskGroup."):
-        return Block("future", "waits on tasks", None, None, list(local(top, "self")._tasks))
-    if module_of(top).startswith("aiohttp"):
-        return socket_block(None, http=True)
+        return Block(Reason.FUTURES, None, None, inside.parts_of(local(top, "self")) or ())
+    if name == "anyio._backends._asyncio.TaskGroup.__aexit__":
+        return Block(Reason.FUTURES, None, None, list(attribute(local(top, "self"), "_tasks")))
+    if name.endswith(".run_sync_in_worker_thread") and (worker := local(top, "worker")):
+        return Block(Reason.POOL_JOB, None, None, [worker.ident])  # anyio's own threads
     return None
 
 
-def _timeout(coroutines: list[Any], frames: list[FrameType]) -> object:
-    timers = [local(f, "timeout_handle") for f in frames if module_of(f) == "asyncio.tasks"]
+def _has_timeout(coroutines: list[Any], frames: list[FrameType]) -> bool:
+    handles = [local(f, "timeout_handle") for f in frames if module_of(f) == "asyncio.tasks"]
     for coroutine in coroutines:
-        for manager in entered_by(coroutine):
-            if is_a(manager, asyncio.Timeout):
-                timers.append(manager._timeout_handler)  # type: ignore[attr-defined]
-    return any(timer is not None and is_steps_own(timer) for timer in timers) or None
-
-
-def is_steps_own(timer: Any) -> bool:
-    """A timeout around a whole run doesn't make a deadlock in it any less of one."""
-    if (context := getattr(timer, "_context", None)) is None:
-        return True  # uvloop doesn't say whose it is
-    step = context.get(CURRENT)
-    return step is not None and not step.closed
-
-
-def timed_tasks(loop: Any) -> Iterator[asyncio.Task[Any]]:
-    """The tasks that an anyio deadline will cancel."""
-    for timer in list(getattr(loop, "_scheduled", ())):
-        scope = (
-            getattr(timer._callback, "__self__", None)
-            if type(timer._callback) is MethodType
-            else None
-        )
-        if type(scope).__name__ == "CancelScope" and is_steps_own(timer):
-            yield from list(attribute(scope, "_tasks"))
+        managers = inside.managers_of(coroutine)
+        handles += (inside.handle_of(each) for each in managers if is_a(each, asyncio.Timeout))
+    return any(each is not None and is_in_step(inside.timer_of(each)) for each in handles)

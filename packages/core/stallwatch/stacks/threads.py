@@ -1,48 +1,83 @@
-"""Reads what a thread is blocked on: from known library frames, or else from the calling line."""
+"""Reads what a thread or greenlet is blocked on: from known library frames, or from its last call.
+
+Functions and classes are known by name, which still holds after gevent or eventlet replaces them.
+"""
 
 from __future__ import annotations
 
-import builtins
 import concurrent.futures
 import io
-import os
-import queue
-import select
-import subprocess
+import re
 import sys
-import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from types import BuiltinFunctionType, FrameType, MethodDescriptorType
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType, ModuleType
+from types import WrapperDescriptorType as SlotWrapperType
 from typing import Any
 
-from stallwatch.cpython.frames import function_of, is_a, local, module_of
-from stallwatch.stacks.blocks import Block, in_http, library_tail
-from stallwatch.stacks.children import child_block, processes_block
+from stallwatch.cpython.bytecode import Site, site_of
+from stallwatch.cpython.executors import POOL_JOB as POOL_JOB
+from stallwatch.cpython.executors import is_done, processes_of
+from stallwatch.cpython.frames import function_of, is_ours, module_of, package_of
+from stallwatch.cpython.variables import MISSING, attribute, is_a, local, type_name, variables
+from stallwatch.stacks.blocks import Block, Reason, library_tail
 from stallwatch.stacks.sockets import socket_block, socket_near, socket_of
-from stallwatch.stacks.source import UNRESOLVED, Site, attribute, site_of
 
-LOCK, RLOCK = type(threading.Lock()), type(threading.RLock())
-POOL_JOB = "concurrent.futures.thread._WorkItem.run"
 LOOP_CALLBACK = "asyncio.events.Handle._run"
 SLICED_SLEEP = "stallwatch.recovery.interrupts._Sleep.__call__"
-
-_sleep, _input = time.sleep, builtins.input
+LOCK, RLOCK = "_thread.lock", "_thread.RLock"
 
 # The standard library's waits that end in `Condition.wait`.
 _ON_CONDITION = {
-    "threading.Condition.wait": ("event", "waits on a condition"),
-    "threading.Event.wait": ("event", "waits for an event that nobody has set"),
-    "threading.Barrier.wait": ("event", "waits at a barrier"),
-    "threading.Semaphore.acquire": ("lock", "waits for a semaphore"),
-    "queue.Queue.get": ("queue", "waits on an empty queue"),
-    "queue.Queue.put": ("queue", "waits on a full queue"),
-    "queue.Queue.join": ("queue", "waits for a queue's items to be done"),
-    "concurrent.futures._base.Future.result": ("future", "waits on a future"),
-    "concurrent.futures._base.Future.exception": ("future", "waits on a future"),
-    "concurrent.futures._base.wait": ("future", "waits on futures"),
-    "concurrent.futures._base.as_completed": ("future", "waits on futures"),
+    "threading.Condition.wait": Reason.CONDITION,
+    "threading.Event.wait": Reason.EVENT,
+    "threading.Barrier.wait": Reason.BARRIER,
+    "threading.Semaphore.acquire": Reason.SEMAPHORE,
+    "queue.Queue.get": Reason.QUEUE_GET,
+    "queue.Queue.put": Reason.QUEUE_PUT,
+    "queue.Queue.join": Reason.QUEUE_JOIN,
+    "concurrent.futures._base.Future.result": Reason.FUTURE,
+    "concurrent.futures._base.Future.exception": Reason.FUTURE,
+    "concurrent.futures._base.wait": Reason.FUTURES,
+    "concurrent.futures._base.as_completed": Reason.FUTURES,
+}
+# Those that end in C, and have their timeout, if any, in a variable of that name.
+_ON_SYSTEM = {
+    "multiprocessing.queues.Queue.get": Reason.QUEUE_GET,
+    "multiprocessing.queues.Queue.put": Reason.QUEUE_PUT,
+    "multiprocessing.connection._ConnectionBase.recv": Reason.PIPE,
+    "multiprocessing.connection._ConnectionBase.recv_bytes": Reason.PIPE,
+    "multiprocessing.connection._ConnectionBase.send": Reason.PIPE,
+    "multiprocessing.connection.wait": Reason.PIPE,
+    "socket.getaddrinfo": Reason.DNS,
+    "getpass.unix_getpass": Reason.PASSWORD,
+    "getpass.fallback_getpass": Reason.PASSWORD,
+}
+# C functions, each with the position of its timeout if it takes one.
+_CALLS: dict[str, tuple[Reason, int | None]] = {
+    "time.sleep": (Reason.SLEEP, None),
+    "builtins.input": (Reason.STDIN, None),
+    f"{LOCK}.acquire": (Reason.LOCK, 1),
+    f"{LOCK}.__enter__": (Reason.LOCK, 1),
+    f"{RLOCK}.acquire": (Reason.LOCK, 1),
+    f"{RLOCK}.__enter__": (Reason.LOCK, 1),
+    "_queue.SimpleQueue.get": (Reason.QUEUE_GET, 1),
+    "select.select": (Reason.SELECT, 3),
+    "posix.system": (Reason.CHILD, None),
+    "posix.wait": (Reason.CHILD, None),
+    "posix.waitpid": (Reason.CHILD, None),
+}
+_GREEN_PACKAGES = ("gevent", "eventlet")
+_GREEN_CALLS = {
+    r"\.sleep$": Reason.SLEEP,
+    r"Queue\.(get|peek|__next__)$": Reason.QUEUE_GET,
+    r"Queue\.put$": Reason.QUEUE_PUT,
+    r"Queue\.join$": Reason.QUEUE_JOIN,
+    r"Event\.wait$": Reason.EVENT,
+    r"Lock\w*\.": Reason.LOCK,
+    r"Semaphore\.": Reason.SEMAPHORE,
+    r"AsyncResult\.|Green(let|Thread)\.": Reason.FUTURE,
+    r"(join|joinall|wait|waitall)$": Reason.FUTURES,
+    r"getaddrinfo|gethostby": Reason.DNS,
+    r"select": Reason.SELECT,
 }
 
 
@@ -52,18 +87,23 @@ def read_thread(frames: list[FrameType]) -> Block:
         if function_of(tail[index]) in (POOL_JOB, LOOP_CALLBACK):
             tail = tail[index + 1 :]
             break
-    for reader in (_child, _condition, _join, _idle_loop, _other_library):
-        if tail and (block := reader(tail)):
+    if block := _child(tail):
+        return block
+    green = []  # what gevent or eventlet runs in place of a call into C
+    while tail and package_of(tail[-1]) in _GREEN_PACKAGES:
+        green.insert(0, tail.pop())
+    for reader in (_condition, _join, _idle_loop, _other_library) if tail else ():
+        if block := reader(tail):
             return block
+    if green:
+        return _green_call(
+            function_of(green[0]), local(green[0], "self"), local(green[0], "timeout", ...)
+        )
     site = site_of(frames[-1])
-    block = site and _call(site, frames[-1])
-    if tail and (not block or block.kind in ("unknown", "socket")):
-        http, networked = in_http(tail), module_of(tail[-1]) in ("socket", "ssl")
-        if networked or (http and block and block.kind == "socket"):
-            return socket_block(socket_near(tail) or (block.subject if block else None), http=http)
-        if http:  # between two reads of a reply that drips, which is no computing
-            return Block("http", "reads an HTTP reply")
-    return block or Block()
+    block = _call(site, frames[-1]) if site else Block()
+    if tail and block.kind == "unknown" and module_of(tail[-1]) in ("socket", "ssl"):
+        return socket_block(socket_near(tail))
+    return block
 
 
 def _find(tail: list[FrameType], *functions: str) -> FrameType | None:
@@ -71,12 +111,14 @@ def _find(tail: list[FrameType], *functions: str) -> FrameType | None:
 
 
 def _child(tail: list[FrameType]) -> Block | None:
-    if frame := _find(tail, "subprocess.Popen.communicate", "subprocess.Popen.wait"):
-        return child_block(local(frame, "self"), local(frame, "timeout"))
-    if frame := _find(tail, "multiprocessing.process.BaseProcess.join"):
-        return processes_block([local(frame, "self").pid], local(frame, "timeout"))
-    if frame := _find(tail, "concurrent.futures.process.ProcessPoolExecutor.shutdown"):
-        return processes_block(list(local(frame, "self")._processes))
+    for frame in tail:
+        name = function_of(frame)
+        if name.endswith(("subprocess.Popen.communicate", "subprocess.Popen.wait")):
+            return Block(Reason.CHILD, local(frame, "timeout"), local(frame, "self"))
+        if name == "multiprocessing.process.BaseProcess.join":
+            return Block(Reason.CHILD, local(frame, "timeout"), pids=[local(frame, "self").pid])
+        if name == "concurrent.futures.process.ProcessPoolExecutor.shutdown":
+            return Block(Reason.CHILD, None, pids=processes_of(local(frame, "self")))
     return None
 
 
@@ -85,128 +127,123 @@ def _condition(tail: list[FrameType]) -> Block | None:
     if function_of(top) != "threading.Condition.wait":
         return None
     frame = _find(tail[-5:], *_ON_CONDITION) or top
-    kind, what = _ON_CONDITION[function_of(frame)]
     timeout = local(top, "timeout") and (local(frame, "timeout") or True)
-    block = Block(kind, what, timeout, local(frame, "self"), wake=_releasing(local(top, "waiter")))
-    if kind == "future" and block.subject is not None:
+    block = Block(_ON_CONDITION[function_of(frame)], timeout, local(frame, "self"))
+    block.waiter = local(top, "waiter")
+    if block.reason is Reason.FUTURE:
         block.on = [block.subject]
-    elif kind == "future":
+    elif block.reason is Reason.FUTURES:
         futures = local(frame, "pending") or local(frame, "fs")
-        block.on = [each for each in list(futures) if not concurrent.futures.Future.done(each)]
+        block.on = [each for each in list(futures) if not is_done(each)]
         block.any = local(frame, "return_when") != concurrent.futures.ALL_COMPLETED
-    elif in_http(tail):
-        block.kind, block.what = "http", "waits for a free connection in the HTTP pool"
+    elif pool := _find(tail, *(f"multiprocessing.pool.{n}" for n in _POOL_WAITS)):
+        workers = attribute(local(pool, "self"), "_pool._pool")
+        pids = [attribute(each, "_popen.pid") for each in workers] if type(workers) is list else []
+        if pids := [pid for pid in pids if type(pid) is int]:  # a `ThreadPool` has none
+            block.reason, block.pids = Reason.PROCESS_POOL, pids
     return block
 
 
-def _releasing(waiter: Any) -> Callable[[], None] | None:
-    def release() -> None:
-        with suppress(RuntimeError):  # it was notified meanwhile
-            waiter.release()
-
-    return waiter and release
+_POOL_WAITS = ("ApplyResult.wait", "IMapIterator.next")
 
 
 def _join(tail: list[FrameType]) -> Block | None:
     if not (frame := _find(tail[-2:], "threading.Thread.join")):
         return None
     thread = local(frame, "self")
-    what = f'waits for the thread "{thread._name}" to end'
-    block = Block("thread", what, local(frame, "timeout"), thread, [thread._ident])
-    block.relation = (
-        "works"
-        if _find(tail, "concurrent.futures.thread.ThreadPoolExecutor.shutdown")
-        else "shared"
-    )
+    ours = _find(tail, "concurrent.futures.thread.ThreadPoolExecutor.shutdown")
+    block = Block(Reason.THREAD, local(frame, "timeout"), thread, [thread.ident], peer=thread.name)
+    block.relation = "works" if ours else "shared"
     return block
 
 
 def _idle_loop(tail: list[FrameType]) -> Block | None:
     """The thread is inside `asyncio.run`, so it waits for what that runs."""
     once = _find(tail[-2:], "asyncio.base_events.BaseEventLoop._run_once")
-    if once is None or module_of(tail[-1]) not in ("selectors", "asyncio.windows_events"):
-        return None
-    loop = local(once, "self")
-    main = _find(tail[::-1], "asyncio.base_events.BaseEventLoop.run_until_complete")
-    on = [local(main, "future")] if main else []
-    return Block("future", "runs an idle event loop", subject=loop, on=on, wake=loop._write_to_self)
+    if once is not None and module_of(tail[-1]) in ("selectors", "asyncio.windows_events"):
+        main = _find(tail[::-1], "asyncio.base_events.BaseEventLoop.run_until_complete")
+        on = [local(main, "future")] if main else []
+        return Block(Reason.IDLE_LOOP, subject=local(once, "self"), on=on)
+    on_uvloop = function_of(tail[-1]) == "asyncio.runners.Runner.run"  # which leaves no frame
+    if on_uvloop and (task := local(tail[-1], "task")) is not None:
+        return Block(Reason.IDLE_LOOP, subject=task.get_loop(), on=[task])
+    return None
 
 
 def _other_library(tail: list[FrameType]) -> Block | None:
-    if function_of(tail[-1]) == SLICED_SLEEP:
-        return Block("sleep", "sleeps", wake=lambda: None)
-    if frame := _find(tail, "multiprocessing.queues.Queue.get"):
-        return Block(
-            "queue", "waits on an empty queue", local(frame, "timeout"), local(frame, "self")
-        )
-    if module_of(tail[-1]) == "multiprocessing.connection":
-        return Block("subprocess", "waits on a pipe to another process")
-    if _find(tail, "socket.getaddrinfo"):
-        return Block("http" if in_http(tail) else "socket", "waits for a DNS lookup", None)
-    if _find(tail, "getpass.unix_getpass", "getpass.fallback_getpass"):
-        return Block("stdin", "waits for a password to be typed")
-    if module_of(tail[-1]) == "selectors":
-        return Block("socket", "waits for I/O", local(tail[-1], "timeout"))
+    top = tail[-1]
+    if function_of(top) == SLICED_SLEEP:
+        return Block(Reason.SLEEP, call="sliced")
+    if is_ours(top) and (waiter := local(top, "waiter")):  # recovery's stand-in for `time.sleep`
+        return Block(Reason.SLEEP, waiter=waiter)
+    if frame := _find(tail, *_ON_SYSTEM):
+        reason, timeout = _ON_SYSTEM[function_of(frame)], local(frame, "timeout")
+        if reason is Reason.PASSWORD:
+            return Block(reason)
+        return Block(reason, timeout, None if reason is Reason.PIPE else local(frame, "self"))
+    if module_of(top) == "selectors":
+        return Block(Reason.SELECT, local(top, "timeout"))
     return None
 
 
-def _call(site: Site, frame: FrameType) -> Block | None:
-    owner, action, callee = next(iter(site.owners), UNRESOLVED), site.action, site.callee
-    if is_a(callee, BuiltinFunctionType) and not is_a(callee.__self__, type(sys)):
-        owner, action = callee.__self__, callee.__name__  # a bound method, kept in a variable
-    if callee is _sleep or callee is time.sleep:
-        return Block("sleep", "sleeps")
-    if callee is _input or any(each is sys.stdin for each in site.owners):
-        return Block("stdin", "reads standard input, which is not a terminal")
-    if type(owner) in (LOCK, RLOCK) and action in ("acquire", "__enter__"):
-        timeout = _timeout(site)
-        return Block("lock", "waits for a lock", None if _is_minus_one(timeout) else timeout, owner)
-    if is_a(owner, queue.SimpleQueue) and action == "get":
-        return Block("queue", "waits on an empty queue", _timeout(site), owner)
+def _call(site: Site, frame: FrameType) -> Block:
+    name, owner = _callee(site)
+    if any(each is sys.stdin for each in site.owners):
+        return Block(Reason.STDIN)
+    if name in _CALLS:
+        reason, position = _CALLS[name]
+        subject = None if is_a(owner, ModuleType) else owner
+        return Block(reason, ... if position is None else _timeout(site, position), subject)
+    if name.startswith(_GREEN_PACKAGES):
+        return _green_call(name, owner, ... if site.arguments else _timeout(site, 0))
+    if name.startswith("sqlite3."):
+        connection = attribute(owner, "connection")
+        connection = owner if connection is MISSING else connection
+        return Block(Reason.SQLITE, subject=connection, call=name)
     if sock := socket_of(owner):
-        return socket_block(sock, http=False)
+        return socket_block(sock)
     if child := _child_behind([*site.owners, *site.arguments], frame):
-        return child_block(child, None)
-    if any(callee is getattr(os, name, None) for name in ("system", "waitpid", "wait")):
-        return Block("subprocess", "waits on a child process", None)
-    if callee is select.select:
-        return Block("socket", "waits for I/O", site.arguments[3] if site.arguments[3:] else None)
-    if is_a(callee, BuiltinFunctionType) or is_a(callee, MethodDescriptorType):
-        return Block("unknown", f"is inside a call to {callee.__qualname__}")
-    return None
+        return Block(Reason.CHILD, None, child)
+    return Block(Reason.CALL, call=name) if name else Block()
 
 
-def _timeout(site: Site) -> object:
-    """The timeout of `acquire` or `get`. One that can't be read may well be there."""
-    given = site.keywords.get("timeout", site.arguments[1] if site.arguments[1:] else None)
-    return True if given is UNRESOLVED or None in site.keywords else given
+def _callee(site: Site) -> tuple[str, Any]:
+    """The C function that is called, by as full a name as is known, and its object."""
+    callee, owner = site.callee, next(iter(site.owners), None)
+    if is_a(callee, BuiltinFunctionType):
+        owner = callee.__self__  # a module, or the owner of a method that was kept in a variable
+        prefix = callee.__module__ if is_a(owner, ModuleType) or owner is None else type_name(owner)
+        return f"{prefix}.{callee.__name__}", owner
+    if type(callee) in (MethodDescriptorType, SlotWrapperType):
+        kind = callee.__objclass__
+        return f"{kind.__module__}.{kind.__qualname__}.{site.method or callee.__name__}", owner
+    if type(callee).__name__ == "cython_function_or_method":
+        return f"{callee.__module__}.{callee.__qualname__}", owner
+    return site.method, owner
 
 
-def _is_minus_one(value: object) -> bool:
-    return type(value) in (int, float) and value == -1
+def _timeout(site: Site, position: int) -> object:
+    """One that can't be read may well be there."""
+    given = site.argument(position, "timeout")
+    is_number = type(given) in (int, float)
+    return None if given is None or (is_number and given == -1) else given if is_number else True
 
 
-def _child_behind(values: list[Any], frame: FrameType) -> subprocess.Popen[Any] | None:
-    """The child whose pipe is among these values."""
-    pipes = [value for value in values if is_a(value, io.IOBase)]
-    for value in [*values, *frame.f_locals.values()] if pipes else ():
-        if is_a(value, subprocess.Popen):
+def _green_call(name: str, owner: Any, timeout: object) -> Block:
+    if sock := socket_of(owner):
+        return socket_block(sock)
+    reason = next((r for call, r in _GREEN_CALLS.items() if re.search(call, name)), Reason.CALL)
+    # A `gevent.Timeout` around the call can't be seen, so only one that is given here is known.
+    given = type(timeout) in (int, float) and timeout != -1
+    return Block(reason, timeout if given else ..., call=name)
+
+
+def _child_behind(values: list[Any], frame: FrameType) -> Any:
+    """The `Popen` whose pipe is among these values."""
+    pipes = [value for value in values if issubclass(type(value), io.IOBase)]
+    for value in [*values, *variables(frame)] if pipes else ():
+        if any(kind.__name__ == "Popen" for kind in type(value).__mro__):
             ends = [attribute(value, name) for name in ("stdin", "stdout", "stderr")]
             if any(end is pipe for end in ends for pipe in pipes):
                 return value
     return None
-
-
-def native_id(ident: int) -> int | None:
-    thread: threading.Thread | None = threading._active.get(ident)  # type: ignore[attr-defined]
-    return None if thread is None else thread.native_id
-
-
-def cpu_time(ident: int) -> float | None:
-    """A thread's CPU clock, on Linux. `pthread_getcpuclockid` can crash on one that has ended."""
-    if sys.platform != "linux" or (native := native_id(ident)) is None:
-        return None
-    try:
-        return time.clock_gettime((~native << 3) | 6)
-    except OSError:
-        return None

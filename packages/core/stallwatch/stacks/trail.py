@@ -15,7 +15,10 @@ MAX_HOPS = 50
 
 def trail_of(step: Step, stacks: Snapshot) -> list[Sighting]:
     """Through child tasks and pool jobs, as far as they work for this step."""
-    actor = actor_of(step)
+    return trail_from(actor_of(step), step, stacks)
+
+
+def trail_from(actor: Actor | None, step: Step | None, stacks: Snapshot) -> list[Sighting]:
     trail: list[Sighting] = []
     while actor is not None and len(trail) < MAX_HOPS:
         trail.append(stacks.look(actor))

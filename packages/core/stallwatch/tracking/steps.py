@@ -16,10 +16,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, Token, copy_context
 from math import inf
-from threading import get_ident
+from sys import modules
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar
 
+from stallwatch.cpython.threads import current_greenlet, real_ident
 from stallwatch.model import ids
 from stallwatch.model.errors import Interrupted, StallError
 from stallwatch.model.guard import fault, guarded
@@ -113,6 +114,7 @@ class Step:
         "excused",
         "failed",
         "fanning",
+        "greenlet",
         "inner",
         "input",
         "io",
@@ -168,6 +170,7 @@ class Step:
         self.closed = self.armed = self.parked = self.replaced = self.erred = self.noted = False
         self.retryable = True
         self.thread: int | None = None
+        self.greenlet: Any = None  # on that thread, if the program has any
         self.task: Task[Any] | None = None
         self.context: Context | None = None
         self.pauses = self.fanning = self.attempts = self.digest = 0
@@ -289,7 +292,7 @@ class Step:
             if not run.steps and not run.closed:  # a forked child's copy, which nothing will close
                 run.due, run.inherited = inf, True
                 run.host.release(run)
-        self.input = self.output = self.job = self.context = self.task = None
+        self.input = self.output = self.job = self.context = self.task = self.greenlet = None
         self.laps = self.echo = self.io = None
         if self.order is None:  # what is left of a stopped step still raises its framework's error
             self.origin = None
@@ -305,7 +308,9 @@ class Step:
 
     def bind(self) -> Token[Step | None]:
         """Make this the current step, run by the calling thread or task."""
-        self.thread = get_ident()
+        self.thread = real_ident()
+        if "greenlet" in modules:
+            self.greenlet = current_greenlet()
         loop = _get_running_loop()
         self.task = None if loop is None else current_task(loop)
         token = CURRENT.set(self)

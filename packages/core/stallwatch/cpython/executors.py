@@ -1,0 +1,78 @@
+"""The private parts of `concurrent.futures` that say which thread has which job."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import gc
+import threading
+from contextvars import Context
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+from stallwatch.cpython.frames import function_of
+from stallwatch.cpython.variables import MISSING, attribute, is_a, local
+
+POOL_JOB = "concurrent.futures.thread._WorkItem.run"
+_WORKER = "concurrent.futures.thread._worker"
+_WORKER_CONTEXT = "concurrent.futures.thread.WorkerContext.run"  # calls the job from 3.14 on
+
+
+class PoolJob(NamedTuple):
+    thread: int
+    frame: FrameType  # the pool's last frame, which has called the job
+    item: Any  # the pool's work item, with `future`
+    pool: Any  # None once the program has dropped it
+
+    @property
+    def context(self) -> Context | None:
+        """The context that `to_thread` and its like run the job in."""
+        function = attribute(self.item, "fn")
+        function = self.item.task[0] if function is MISSING else function
+        function = function.func if type(function) is partial else function
+        held = gc.get_referents(function)
+        return next((each for each in held if type(each) is Context), None)
+
+
+def job_on(thread: int, frames: list[FrameType]) -> PoolJob | None:
+    """The job that a thread with these frames is running for a pool."""
+    names = [function_of(frame) for frame in frames[:12]]
+    if POOL_JOB not in names or names[(index := names.index(POOL_JOB)) - 1] != _WORKER:
+        return None
+    item, pool = local(frames[index], "self"), local(frames[index - 1], "executor_reference")
+    if item is None or pool is None:
+        return None
+    last = index + (names[index + 1 : index + 2] == [_WORKER_CONTEXT])
+    return PoolJob(thread, frames[last], item, pool())
+
+
+def size_of(pool: Any) -> int:
+    return int(pool._max_workers)
+
+
+def queued_in(pool: Any) -> list[Any]:
+    """The futures of the jobs that no thread has started."""
+    held = gc.get_referents(pool._work_queue)  # its items, or before 3.13 a list of them
+    items = (item for each in held for item in (list(each) if type(each) is list else [each]))
+    return [item.future for item in items if type(item).__name__ == "_WorkItem"]
+
+
+def processes_of(pool: Any) -> list[int]:
+    return list(pool._processes or ())
+
+
+def processes_behind(future: object) -> list[int] | None:
+    """The workers of the process pool that has this future's job."""
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "_ExecutorManagerThread":
+            items = list(attribute(thread, "pending_work_items").values())
+            if any(item.future is future for item in items):
+                return list(attribute(thread, "processes"))
+    return None
+
+
+def is_done(future: Any) -> bool:
+    """A pool's future is asked without its lock, which a stuck thread may hold."""
+    if is_a(future, concurrent.futures.Future):
+        return future._state not in ("PENDING", "RUNNING")
+    return bool(future.done())

@@ -1,0 +1,237 @@
+"""Puts a wait into words, with its advice. All the text for what a stack shows is here."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from stallwatch.diagnosis.libraries import Inside
+from stallwatch.model.durations import spoken
+from stallwatch.model.fields import Explanation
+from stallwatch.stacks.blocks import Block, Reason
+from stallwatch.stacks.deaths import Death
+
+MAX_NAMED = 4
+
+# For each wait: what it is, and the word that joins its peer to that.
+_WAITS = {
+    Reason.UNKNOWN: ("is in a call that stallwatch can't see into", ""),
+    Reason.CALL: ("is inside a call", ""),
+    Reason.READY: ("is ready to run", ""),
+    Reason.COMPUTING: ("is computing", ""),
+    Reason.SLEEP: ("sleeps", ""),
+    Reason.LOCK: ("waits for a lock", " held by"),
+    Reason.SEMAPHORE: ("waits for a semaphore", " held by"),
+    Reason.FILE_LOCK: ("waits for a lock on a file", ""),
+    Reason.SQLITE: ("waits for SQLite", ""),
+    Reason.EVENT: ("waits for an event", ""),
+    Reason.CONDITION: ("waits on a condition", ""),
+    Reason.BARRIER: ("waits at a barrier", ""),
+    Reason.QUEUE_GET: ("waits on an empty queue", ""),
+    Reason.QUEUE_PUT: ("waits on a full queue", ""),
+    Reason.QUEUE_JOIN: ("waits for a queue's items to be done", ""),
+    Reason.FUTURE: ("waits on a future", ", held up by"),
+    Reason.FUTURES: ("waits on several tasks", ", held up by"),
+    Reason.POOL_JOB: ("waits on a job in a thread pool", ", held up by"),
+    Reason.POOL_FULL: ("waits on a job queued in a pool with no free thread", ", held up by"),
+    Reason.IDLE_LOOP: ("runs an idle event loop", ", held up by"),
+    Reason.BLOCKED_LOOP: ("can't run, as its event loop is blocked", ""),
+    Reason.UNSTARTED: ("waits on a coroutine that a blocked event loop has yet to start", ""),
+    Reason.REPLY: ("waits for a reply", " from"),
+    Reason.THREAD: ("waits for a thread to end", ":"),
+    Reason.CHILD: ("waits on a child process", ":"),
+    Reason.CHILD_OUTPUT: (
+        "waits on a child process that has ended, but what that started holds its output open",
+        "",
+    ),
+    Reason.PROCESS_POOL: ("waits on a job in a process pool", " of"),
+    Reason.PIPE: ("waits on a pipe", ""),
+    Reason.SOCKET: ("waits on a socket", " to"),
+    Reason.CONNECT: ("waits for a connection", " to"),
+    Reason.DNS: ("waits for a DNS lookup", ""),
+    Reason.SELECT: ("waits for I/O", ""),
+    Reason.STDIN: ("reads standard input, which is not a terminal", ""),
+    Reason.PASSWORD: ("waits for a password to be typed", ""),
+}
+_WITH_PEER = {
+    Reason.THREAD: "waits for {} to end",
+    Reason.CHILD: "waits on the child process {}",
+}
+
+# By reason, or else by kind: what to do first, and how to give the wait a timeout.
+_ADVICE: dict[str, tuple[str, str]] = {
+    Reason.PROCESS_POOL: (
+        "find out what the job is stuck on",
+        "wait for its result with a timeout",
+    ),
+    Reason.POOL_FULL: ("find out what the pool's jobs are stuck on, or give it more threads", ""),
+    Reason.FILE_LOCK: ("find the process that holds it, with lslocks", ""),
+    Reason.PIPE: ("check the other end of the pipe", "poll it with a timeout"),
+    Reason.DNS: ("check the name, and this machine's resolver", ""),
+    "socket": ("check the peer", "give the socket a timeout"),
+    "lock": ("find out why the holder doesn't let go", "acquire the lock with a timeout"),
+    "future": ("find who should complete the future", "wait on it with a timeout"),
+    "queue": ("find who should serve the queue", "wait on it with a timeout"),
+    "event": ("find who should set the event", "wait on it with a timeout"),
+    "thread": ("look at what that thread does", "join it with a timeout"),
+    "subprocess": (
+        "see whether the child is asking a question, which stdin=DEVNULL would end",
+        "run it with timeout=",
+    ),
+    "stdin": (
+        "remove the prompt, or if someone will answer, use stallwatch.waiting_for_human()",
+        "",
+    ),
+    "sleep": ("give the wait a deadline, or call stallwatch.mark_progress() if it is at work", ""),
+    "cpu": (
+        "check the loop's exit condition, or call stallwatch.mark_progress() if it is at work",
+        "",
+    ),
+    "agent": ("check the name that it waits on, and that this step gets started", ""),
+}
+_OTHERWISE = ("if this step is just slow, give it a larger budget", "")
+
+# Waits that mean the same in any library. The others are only how a library happens to wait.
+_PLAIN = (
+    Reason.DNS,
+    Reason.STDIN,
+    Reason.PASSWORD,
+    Reason.CHILD,
+    Reason.CHILD_OUTPUT,
+    Reason.POOL_FULL,
+)
+# What sets the size of a pool, by the package of its class.
+_POOL_SIZES = {"langchain_core": "max_concurrency"}
+
+
+@dataclass(frozen=True)
+class Wait:
+    """All that the stacks show of one step's wait."""
+
+    block: Block
+    inside: Inside
+    death: Death | None = None  # of a worker that could have ended it
+    blocks_loop: bool = False
+    frozen: Sequence[str] = ()  # the runs on that loop
+    own_lock: bool = False  # the lock's holder is the waiter
+
+
+def explain(wait: Wait) -> Explanation:
+    block, inside = wait.block, wait.inside
+    library = None if block.on or block.reason in _PLAIN else inside.library
+    peer, timeout = block.peer, block.timeout
+    check, set_timeout = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
+    # The timeout of a library's inner wait may be one slice of a longer one, or be kept elsewhere.
+    if (inside.package or library) and block.socket is None and block.reason not in _PLAIN:
+        timeout = True if timeout is True else ...
+    if library is not None:
+        peer, timeout = peer or inside.peer, inside.timeout or timeout
+        joiner = " from" if library.kind == "http" else " at"
+        what, check, set_timeout = (
+            f"waits for {library.waits_for}",
+            library.check,
+            library.set_timeout,
+        )
+        if block.reason is Reason.SLEEP and library.kind != "lock":
+            what = f"sleeps before it asks again for {library.waits_for}"
+        elif block.reason is Reason.CONNECT:
+            what, joiner = f"{what}, and is still connecting", " to"
+        if inside.caller:
+            set_timeout += f" ({inside.caller} makes this call, so it may have a setting for that)"
+    else:
+        what, joiner = _WAITS[block.reason]
+        if inside.package and not block.on and block.reason not in _PLAIN:
+            check, set_timeout = _unknown_library(block, inside.package)
+        elif block.reason is Reason.EVENT:
+            what += " that nobody has set"
+    if peer and (template := _WITH_PEER.get(block.reason)):
+        what = template.format(peer)
+    elif peer:
+        what += f"{joiner} {peer}"
+    if block.reason is Reason.CALL and library is None:
+        what += f" to {block.call}"
+    if inside.function:
+        what += f", inside {inside.function}"
+    timed = timeout is not None and timeout is not ...
+    detail = what + _timeout(timeout)
+    advice = check if timed or not set_timeout else f"{check}; {set_timeout}"
+    if wait.own_lock:
+        detail = "waits for a lock that it holds itself" + _timeout(timeout)
+    if wait.death is not None:
+        detail += f"; {_died(wait.death)}"
+        advice = "fix that error, and have the producer pass its failures on to the waiter"
+    if wait.blocks_loop:
+        detail += f"; this blocks the event loop, which freezes {_runs(wait.frozen)}"
+        advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
+    if library is None:
+        return Explanation(detail, advice, block.reason.value, peer, block.kind)
+    return Explanation(detail, advice, f"{library.code[0]}", peer, library.kind)
+
+
+def _unknown_library(block: Block, package: str) -> tuple[str, str]:
+    if block.reason is Reason.COMPUTING:
+        return f"see whether {package} was given too much to do, or give this step a budget", ""
+    check = "check that server" if block.peer else f"check the service that {package} talks to"
+    return check, f"look for a timeout among the options of {package}"
+
+
+def _timeout(timeout: object) -> str:
+    if timeout is None:
+        return ", and no timeout is set"
+    if type(timeout) is int or type(timeout) is float:
+        return f", with a timeout of {spoken(timeout)}"
+    return "" if timeout is ... else ", with a timeout"
+
+
+def _died(death: Death) -> str:
+    workers = {threading.Thread: f'the thread "{death.name}"', asyncio.Task: "a task"}
+    place = f" at {death.place}" if death.place else ""
+    who = workers.get(death.worker, "a pool job")
+    return f"{who} that could end the wait died of {death.error}{place}"
+
+
+def _runs(names: Sequence[str]) -> str:
+    shown = ", ".join(f'"{name}"' for name in list(dict.fromkeys(names))[:MAX_NAMED])
+    return f"{len(names)} run{'s' * (len(names) != 1)} ({shown})" if names else "all its tasks"
+
+
+def declared(names: str, missing: str | None, elsewhere: bool) -> Explanation:
+    """A wait on other steps that the program has declared."""
+    detail = f"waits on {names}"
+    if missing:
+        detail += f", but {missing} has no open step"
+    elif elsewhere:
+        detail += ", in another process"
+    return Explanation(detail, _ADVICE["agent"][0], "declared", names, "agent")
+
+
+def deadlock_advice(waits: Collection[Wait], kinds: Collection[str]) -> str:
+    """`kinds` has each culprit's `blocked_on`."""
+    if any(wait.blocks_loop or wait.block.relation == "freezes" for wait in waits):
+        return "await the coroutine here, or make this blocking call with asyncio.to_thread"
+    for wait in waits:
+        if wait.block.reason is Reason.POOL_FULL:
+            size = _POOL_SIZES.get(type(wait.block.subject).__module__.partition(".")[0])
+            way_out = (
+                f"raise {size} above the number of outer jobs"
+                if size
+                else "give the inner jobs their own"
+            )
+            return f"don't wait inside a pool on a job of the same pool; {way_out}"
+    if any(wait.block.reason is Reason.SEMAPHORE for wait in waits):
+        return "don't ask for a permit while holding one; give the inner work its own semaphore"
+    if "lock" in kinds and len(kinds) == 1:
+        return "don't take a lock that this step already holds, or make it re-entrant"
+    if set(kinds) == {"lock"}:
+        return "take these locks in the same order everywhere"
+    if "lock" in kinds:
+        return "release the lock before waiting on another step"
+    return "let one of these steps go first without waiting, or give its wait a timeout"
+
+
+def exit_advice(in_pool: bool) -> str:
+    if in_pool:  # a pool's threads can't be daemons
+        return "give that call a timeout: Python waits for every job of a thread pool at exit"
+    return "stop the thread before main returns, or start it with daemon=True"

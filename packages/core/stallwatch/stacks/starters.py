@@ -1,0 +1,30 @@
+"""Remembers which step started each thread that could hold up the process's exit."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import NamedTuple
+
+from stallwatch.cpython.frames import calling_line
+from stallwatch.cpython.patches import Patch
+from stallwatch.cpython.workers import noting_starts
+from stallwatch.tracking.steps import current
+from stallwatch.tracking.tree import path_of
+
+
+class Starter(NamedTuple):
+    path: list[str]  # from the run down to the step
+    where: str | None
+
+
+_starters: weakref.WeakKeyDictionary[threading.Thread, Starter] = weakref.WeakKeyDictionary()
+
+
+def _note(thread: threading.Thread) -> None:
+    if (step := current()) is not None:
+        _starters[thread] = Starter(path_of(step), calling_line())
+
+
+recording = Patch(lambda: noting_starts(_note))
+starter_of = _starters.get
