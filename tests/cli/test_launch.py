@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import stallwatch
 from stallwatch.cli import main
 from stallwatch.launcher import frameworks, run
 from stallwatch.model.settings import PARSERS
@@ -156,6 +157,22 @@ def test_one_line_says_why_nothing_was_watched(launch, words, reason):
     assert reason in line
 
 
+def test_nothing_is_said_of_a_daemon_that_goes_on(launch):
+    source = """
+        import os, sys
+        ready, tell = os.pipe()
+        if os.fork():
+            os.read(ready, 1)
+            os._exit(0)
+        os.close(2)
+        os.write(tell, b"x")
+        sys.stdin.read()
+    """
+    options = {"start": subprocess.Popen, "stdin": subprocess.PIPE}
+    with launch(STALLWATCH, "run", "python", "app.py", files={"app.py": source}, **options) as it:
+        assert it.stderr.read() == ""
+
+
 def test_a_child_without_stallwatch_runs_untouched(launch, other_python):
     words = (other_python, "-c", "import sys, toy; toy.work(); print(sys.path, list(sys.modules))")
     done = launch(STALLWATCH, "run", *words)
@@ -226,6 +243,30 @@ def test_a_bad_setting_stops_the_launch(launch, flags, env, cause):
     done = launch(STALLWATCH, "run", *flags, "echo", "started", env=env)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+def test_a_first_run_on_a_loop_that_forbids_file_access_is_watched(launch):
+    """As under `langgraph dev`."""
+    source = """
+        import asyncio, sys, blockbuster, toy, stallwatch
+        async def main():
+            sys.path.append("/")
+            import other
+            toy.work()
+            for watchdog in (stallwatch.default_watchdog(), stallwatch.Watchdog()):
+                print(watchdog.settings.store)
+        with blockbuster.blockbuster_ctx():
+            asyncio.run(main())
+    """
+    files = {"app.py": source, "other.py": ""}
+    done = launch(STALLWATCH, "run", "python", "-B", "app.py", files=files)
+    assert (done.stdout, done.stderr) == ("worked\nlocal\nlocal\n", "")
+
+
+def test_every_public_name_can_be_had():
+    assert {name for names in stallwatch._HOMES.values() for name in names} == {*stallwatch.__all__}
+    assert all(callable(getattr(stallwatch, name)) for name in stallwatch.__all__)
+    assert {*stallwatch.__all__} <= {*dir(stallwatch)}
 
 
 def test_a_script_with_no_ending_is_run_by_this_python(launch):

@@ -14,6 +14,9 @@ def main() -> None:
             program = run.prepare(**arguments)
         except run.Refused:
             program = None  # click comes to the same error, and shows it as it shows the others
-    if program is None:
-        from stallwatch.cli import main as program
-    program()
+    if program is not None:
+        program()
+    else:
+        from stallwatch import cli
+
+        cli.main()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
 from stallwatch.alerts import callback, channels, jsonl, logger
+from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.processes import NO_LATE_THREADS, is_worker
 from stallwatch.cpython.threads import RLock
 from stallwatch.detectors import (
@@ -40,6 +41,7 @@ class Watchdog:
     With a `clock` of its own a watchdog has no thread, and looks only when `look` is called.
     """
 
+    @setting_up()
     def __init__(
         self,
         *,
@@ -104,7 +106,7 @@ class Watchdog:
         return run
 
     def _before_first_run(self) -> None:
-        with self._first_run:
+        with self._first_run, setting_up():
             if self._follows_variables and not self._has_run and variables() != self._variables:
                 former = self.engine
                 try:

@@ -44,8 +44,9 @@ class AfterImport:
             return None
         finders: list[Any] = list(sys.meta_path)
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
-            spec: ModuleSpec | None = None
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+            find = getattr(finder, "find_spec", None)
+            spec: ModuleSpec | None = find(name, path, target) if find else None
+            if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec, self)  # type: ignore[assignment]
                 return spec

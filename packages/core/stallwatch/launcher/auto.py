@@ -8,7 +8,7 @@ import sys
 
 from stallwatch.cpython.imports import AfterImport
 from stallwatch.launcher import frameworks
-from stallwatch.launcher.record import IMPORTED, PYTHON, SAID, Record, say
+from stallwatch.launcher.record import IMPORTED, SAID, Record, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def start(record: Record) -> None:
     global _finder, _record
     _record = record
     _at_start.update(os.environ)
-    record.add(PYTHON)
+    record.add_process()
+    if record.path and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=record.add_process)
     if record.pid == os.getpid():
         atexit.register(_conclude)
     if _finder is None:

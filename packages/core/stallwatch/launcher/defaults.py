@@ -1,14 +1,13 @@
 """The default watchdog of a process that the launcher or `STALLWATCH_AUTO` watches.
 
-It is made at the first run, so the variables that the program loads before then count. The program
-has no line of ours in it, so a bad variable must not raise there: it is said once and left out.
+The program has no line of ours in it, so a bad variable must not raise there: it is said once and
+left out.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
 
 from stallwatch.cpython.processes import NO_LATE_THREADS
 from stallwatch.engine.default import default
@@ -23,39 +22,27 @@ from stallwatch.watchdog import Watchdog
 Variables = dict[str, str]
 
 _at_start: Variables = {}
-_early: list[tuple[Variables, Watchdog]] = []  # one that was made before the first run, if any
 
 
 def set_up(at_start: Mapping[str, str], on_first_run: Callable[[], None]) -> None:
     _at_start.update(_variables(at_start))
     settings.fallbacks["store"] = _local_if_usable  # a variable would win over `load_dotenv`
     scheduler.on_first_run.append(on_first_run)
-    default.make = cache(_at_first_use)
+    default.make = lambda: _lenient().follow_variables()
 
 
 def watch_frameworks() -> None:
     on_import("install")
-    variables = _variables(os.environ)
-    cannot_wait = NO_LATE_THREADS or variable("ping_when_idle") in variables
-    if cannot_wait and not _early and default.watchdog is None:
-        _early.append((variables, _lenient(variables)))
+    if NO_LATE_THREADS or variable("ping_when_idle") in os.environ:
+        default.get()  # its threads can't wait for the first run
 
 
-def _at_first_use() -> Watchdog:
-    variables = _variables(os.environ)
-    for made_from, watchdog in _early:
-        if made_from == variables:
-            return watchdog
-        watchdog.close()
-    return _lenient(variables)
-
-
-def _lenient(variables: Variables) -> Watchdog:
+def _lenient() -> Watchdog:
     try:
         return Watchdog()
     except SettingError as error:
         warn_once(f"{error}; going on without that value")
-    for fewer in _mended(variables):
+    for fewer in _mended(_variables(os.environ)):
         try:
             return _made_from(fewer)
         except SettingError:

@@ -46,14 +46,14 @@ def with_adapter() -> list[str]:
 def _declared_in(folder: str) -> list[str]:
     try:
         distributions = [name for name in os.listdir(folder or ".") if name.endswith("-info")]
-    except (OSError, ValueError):
+    except Exception:  # this runs inside the program's import, which no error of ours may fail
         return []
     names = []
     for distribution in distributions:
         try:
             with open(os.path.join(folder, distribution, "entry_points.txt"), "rb", 0) as file:
                 section = file.read().partition(_SECTION)[2].partition(b"\n[")[0]
-        except OSError:
+        except Exception:
             continue
         lines = section.decode(errors="replace").splitlines()
         names += [line.partition("=")[0].strip() for line in lines if "=" in line]

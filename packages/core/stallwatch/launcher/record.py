@@ -4,6 +4,9 @@ The processes of a launch share a temporary file, which `STALLWATCH_LAUNCH` name
 for what it learns, and the first that starts a run removes the file. Whoever removes it at the end
 of the launch gives the verdict: the launched process itself if it can, else `outlive`'s observer.
 Helper processes only write, so they make no noise.
+
+This runs inside the program's imports, where a file operation may raise anything (as it does on the
+loop of `langgraph dev`), so every error is dropped.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ import sys
 
 VARIABLE = "STALLWATCH_LAUNCH"  # "pid:path"
 PYTHON, IMPORTED, SAID, WATCHED = "python", "imported", "said", "watched"
-MAX_SIZE = 64_000  # bytes; thousands of times what a launch writes
+MAX_SIZE = 64_000  # bytes, or about 5,000 processes; later ones are not listed
 POLL = 0.05
 
 
@@ -51,9 +54,16 @@ class Record:
         try:
             with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "wb") as file:
                 file.write(f"{fact} {name}\n".encode())
-        except OSError:
+        except Exception:
             pass  # the launch has nothing left to say
         return True
+
+    def add_process(self) -> None:
+        try:
+            if os.path.getsize(self.path) < MAX_SIZE:
+                self.add(PYTHON, str(os.getpid()))
+        except Exception:
+            return
 
     def watched(self) -> None:
         self.add(WATCHED)  # for a worker that may not remove the file
@@ -62,7 +72,7 @@ class Record:
     def remove(self) -> bool:
         try:
             os.unlink(self.path)
-        except OSError:
+        except Exception:
             return False
         return True
 
@@ -112,17 +122,25 @@ class Record:
 
         import psutil
 
-        program = psutil.Process(self.pid)
-        while program.is_running() and program.status() != psutil.STATUS_ZOMBIE:
+        def lives(pid: int) -> bool:
+            try:
+                return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+            except psutil.Error:
+                return False
+
+        while lives(self.pid):
             if not os.path.exists(self.path) or [WATCHED, ""] in self._facts():
                 return
             time.sleep(POLL)
+        time.sleep(POLL)  # for a process that has just been forked to list itself
+        if any(lives(int(fact[-1])) for fact in self._facts() if fact[0] == PYTHON):
+            self.remove()  # the program goes on as a daemon, so it is too early to say
 
     def _facts(self) -> list[list[str]]:
         try:
             with open(self.path, "rb") as file:
-                lines = file.read(MAX_SIZE).decode(errors="replace").splitlines()
-        except OSError:
+                lines = file.read(2 * MAX_SIZE).decode(errors="replace").splitlines()
+        except Exception:
             return []
         return [line.split(" ", 1) for line in lines if line.isprintable()]
 
@@ -131,5 +149,5 @@ def say(message: str) -> None:
     """On the real stderr. The program's logging may not be set up yet, or be shut down."""
     try:
         os.write(2, f"stallwatch: {message}\n".encode(errors="replace"))
-    except OSError:
+    except Exception:
         return

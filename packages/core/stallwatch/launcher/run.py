@@ -21,7 +21,7 @@ from stallwatch.watchdog import built_in
 try:
     list(built_in(Settings.load(), None))
 except SettingError as error:
-    sys.stdout.buffer.write(str(error).encode(errors="replace"))
+    sys.stdout.buffer.write(f"{chr(0)}{error}{chr(0)}".encode(errors="replace"))
 """
 
 
@@ -140,5 +140,5 @@ def _try_channels(variables: dict[str, str]) -> None:
         capture_output=True,
         check=False,
     )
-    if tried.stdout and not tried.returncode:
-        raise Refused(tried.stdout.decode(errors="replace"))
+    for error in tried.stdout.split(b"\0")[1:2]:  # a `sitecustomize` may have printed, too
+        raise Refused(error.decode(errors="replace"))
