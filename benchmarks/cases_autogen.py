@@ -14,13 +14,18 @@ from autogen_core import (
     event,
     rpc,
 )
+from harness import compared
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
-from stallwatch import Watchdog
-from stallwatch_autogen import StallwatchIntervention
-
 MESSAGES = 1000
+VARIANTS = (
+    "bare",
+    "stallwatch",
+    "not watched, beside a watchdog",
+    "an empty handler",
+    "OpenTelemetry",
+)
 
 
 @dataclass
@@ -46,18 +51,25 @@ class Nowhere(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def variants(post):
-    """The wrappers are in place for all four, and idle where nothing is watched."""
-    tracing = TracerProvider()
-    tracing.add_span_processor(SimpleSpanProcessor(Nowhere()))
-    options = {
-        "bare": {},
-        "empty handler": {"intervention_handlers": [DefaultInterventionHandler()]},
-        "watched": {"intervention_handlers": [StallwatchIntervention(Watchdog())]},
-        "OpenTelemetry": {"tracer_provider": tracing},
-    }
+def options_for(variant):
+    if variant == "OpenTelemetry":
+        tracing = TracerProvider()
+        tracing.add_span_processor(SimpleSpanProcessor(Nowhere()))
+        return {"tracer_provider": tracing}
+    if variant == "an empty handler":
+        return {"intervention_handlers": [DefaultInterventionHandler()]}
+    if variant != "bare":
+        from stallwatch import Watchdog
+        from stallwatch_autogen import StallwatchIntervention
 
-    async def work(options):
+        options_for.handler = StallwatchIntervention(Watchdog())
+    return {"intervention_handlers": [options_for.handler]} if variant == "stallwatch" else {}
+
+
+def posting(variant, post):
+    options = options_for(variant)
+
+    async def work():
         runtime = SingleThreadedAgentRuntime(**options)
         await Counter.register(runtime, "counter", lambda: Counter("Counts"))
         await runtime.add_subscription(TypeSubscription("numbers", "counter"))
@@ -68,14 +80,16 @@ def variants(post):
         await runtime.stop_when_idle()
         assert Counter.handled == MESSAGES
 
-    return {name: lambda each=each: asyncio.run(work(each)) for name, each in options.items()}
+    return lambda: asyncio.run(work())
 
 
-def sends():
+@compared(*VARIANTS)
+def sends(variant):
     counter = AgentId("counter", "default")
-    return variants(lambda runtime, message: runtime.send_message(message, counter))
+    return posting(variant, lambda runtime, message: runtime.send_message(message, counter))
 
 
-def publishes():
+@compared(*VARIANTS)
+def publishes(variant):
     numbers = TopicId("numbers", "default")
-    return variants(lambda runtime, message: runtime.publish_message(message, numbers))
+    return posting(variant, lambda runtime, message: runtime.publish_message(message, numbers))

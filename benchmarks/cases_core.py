@@ -2,13 +2,15 @@
 
 import asyncio
 
+from harness import compared
+
 import stallwatch
 
 TIMES = 10_000
 watchdog = stallwatch.Watchdog()
 
 
-def stepping(**state):
+def stepping(watchdog=watchdog, **state):
     def job():
         with watchdog.run("benchmark") as run:
             for page in range(TIMES):
@@ -18,10 +20,11 @@ def stepping(**state):
     return job
 
 
-def steps():
-    from trajectory_fuse import Action, AgentFuse
-
+@compared("trajectory-fuse's observe", "a step", "a step, learning its limit")
+def steps(variant):
     def observe():
+        from trajectory_fuse import Action, AgentFuse
+
         fuse = AgentFuse()
         for page in range(TIMES):
             arguments = {"page": page, "query": "tides"}
@@ -29,10 +32,13 @@ def steps():
                 Action(tool="search", args=arguments, result="three results", success=True)
             )
 
-    return {"trajectory-fuse's observe": observe, "a step": stepping(query="tides")}
+    if "learning" in variant:
+        return stepping(stallwatch.Watchdog(silent_after="auto"), query="tides")
+    return stepping(query="tides") if variant == "a step" else observe
 
 
-def large_state():
+@compared("a step, small state", "a step, 10,000 messages", "a step, 10 MB")
+def large_state(variant):
     def history(length):
         return [{"role": "user", "content": f"message {n}"} for n in range(length)]
 
@@ -40,10 +46,11 @@ def large_state():
         "a step, small state": stepping(messages=history(1), document="x"),
         "a step, 10,000 messages": stepping(messages=history(10_000), document="x"),
         "a step, 10 MB": stepping(messages=history(1), document="x" * 10_000_000),
-    }
+    }[variant]
 
 
-def watched():
+@compared("a step", "watched, in a run", "watched, async", "watched, as a run of its own")
+def watched(variant):
     @stallwatch.watched
     def fetch(page):
         return "three results"
@@ -70,7 +77,7 @@ def watched():
         "watched, in a run": inside,
         "watched, async": lambda: asyncio.run(awaiting()),
         "watched, as a run of its own": alone,
-    }
+    }[variant]
 
 
 def repeating(action):
@@ -82,16 +89,18 @@ def repeating(action):
     return job
 
 
-def tokens():
+@compared("a step", "a token", "heartbeat", "mark_progress")
+def tokens(variant):
     return {
         "a step": stepping(),
         "a token": repeating(lambda step, number: step.streamed(f" w{number}")),
         "heartbeat": repeating(lambda *_: stallwatch.heartbeat()),
         "mark_progress": repeating(lambda *_: stallwatch.mark_progress()),
-    }
+    }[variant]
 
 
-def waits():
+@compared("waiting_on, a chain of 10", "waiting_on, a chain of 10,000")
+def waits(variant):
     def wait(step, number):
         with stallwatch.waiting_on("link0"):
             pass
@@ -109,4 +118,4 @@ def waits():
 
         return job
 
-    return {f"waiting_on, a chain of {length:,}": at_the_head_of(length) for length in (10, 10_000)}
+    return at_the_head_of(10 if variant.endswith("10") else 10_000)

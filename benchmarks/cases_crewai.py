@@ -1,17 +1,10 @@
 """A 20-step crew on an instant model: 5 tasks, each of 4 model calls, 3 of which ask for a tool."""
 
 import json
-import os
-
-os.environ.setdefault("CREWAI_DISABLE_TELEMETRY", "true")
-os.environ.setdefault("CREWAI_DISABLE_VERSION_CHECK", "true")
-os.environ.setdefault("CREWAI_TRACING_ENABLED", "false")
 
 from crewai import Agent, BaseLLM, Crew, Task
 from crewai.tools import tool
-
-from stallwatch import Watchdog
-from stallwatch_crewai import StallwatchStepCallback
+from harness import compared
 
 TASKS, PAGES = 5, 3
 
@@ -54,6 +47,11 @@ def kickoff(callback):
     assert [each.raw for each in output.tasks_output] == ["done"] * TASKS
 
 
-def variants():
-    callback = StallwatchStepCallback(Watchdog())
-    return {"bare": lambda: kickoff(None), "watched": lambda: kickoff(callback)}
+@compared("bare", "stallwatch", "not watched, beside a watchdog")
+def crew(variant):
+    if variant != "bare":
+        from stallwatch import Watchdog
+        from stallwatch_crewai import StallwatchStepCallback
+
+        callback = StallwatchStepCallback(Watchdog())
+    return lambda: kickoff(callback if variant == "stallwatch" else None)

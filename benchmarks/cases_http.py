@@ -6,22 +6,21 @@ The server has its own process, so that its CPU time isn't counted.
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from harness import compared
 
 CHUNKS = 10_000
 
 
-@contextmanager
-def variants():
+@compared("bare", "stallwatch")
+def httpx_stream(variant):
     import openai
-
-    from stallwatch import Watchdog
 
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, text=True) as server:
         try:
             url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-            with openai.OpenAI(base_url=url, api_key="none") as client, Watchdog() as watchdog:
+            with openai.OpenAI(base_url=url, api_key="none") as client:
 
                 def bare():
                     messages = [{"role": "user", "content": "Count."}]
@@ -35,7 +34,11 @@ def variants():
                         bare()
                         assert step.io is not None
 
-                yield {"bare": bare, "observed": observed}
+                if variant != "bare":
+                    from stallwatch import Watchdog
+
+                    watchdog = Watchdog()
+                yield bare if variant == "bare" else observed
         finally:
             server.terminate()
 

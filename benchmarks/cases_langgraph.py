@@ -1,18 +1,26 @@
-"""LangGraph: 1,000 trivial steps, and 5,000 tokens."""
+"""LangGraph: 1,000 trivial steps, 5,000 tokens, and an agent with 50 tool calls."""
 
 import asyncio
+import random
 from typing import TypedDict
 
+from harness import compared
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import HumanMessage
+from langchain_core.language_models import FakeListChatModel, GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import TimeoutPolicy
 
-from stallwatch import Watchdog
-from stallwatch_langgraph import StallwatchCallback
-
 STEPS = 1000
+OURS = {
+    "stallwatch": {},
+    "stallwatch, all on": {
+        "on_stall": "recover",
+        "silent_after": "auto",
+        "caps": {"time": "1h", "model_calls": 10**6, "tool_calls": 10**6, "tokens": 10**9},
+    },
+}
+VARIANTS = ("bare", *OURS, "not watched, beside a watchdog", "an empty callback", "OpenInference")
 
 
 class State(TypedDict, total=False):
@@ -46,58 +54,86 @@ def counter(node, router, **options):
     return builder.add_conditional_edges("add", router).compile()
 
 
-def callbacks():
-    from openinference.instrumentation import OITracer, TraceConfig
-    from openinference.instrumentation.langchain._tracer import OpenInferenceTracer
-    from opentelemetry.sdk.trace import TracerProvider
+def config(variant):
+    if variant == "an empty callback":
+        return {"callbacks": [Empty()]}
+    if variant == "OpenInference":
+        from openinference.instrumentation import OITracer, TraceConfig
+        from openinference.instrumentation.langchain._tracer import OpenInferenceTracer
+        from opentelemetry.sdk.trace import TracerProvider
 
-    tracer = OITracer(TracerProvider().get_tracer("benchmark"), TraceConfig())
-    return {
-        "bare": [],
-        "an empty callback": [Empty()],
-        "OpenInference": [OpenInferenceTracer(tracer, False)],
-        "stallwatch": [StallwatchCallback(Watchdog())],
-        "stallwatch, recovery on": [StallwatchCallback(Watchdog(on_stall="retry"))],
-    }
+        tracer = OITracer(TracerProvider().get_tracer("benchmark"), TraceConfig())
+        return {"callbacks": [OpenInferenceTracer(tracer, False)]}
+    if variant in OURS or "watchdog" in variant:
+        from stallwatch import Watchdog
+        from stallwatch_langgraph import StallwatchCallback
 
-
-def sync_steps():
-    graph = counter(add, route)
-    return {
-        label: lambda handlers=handlers: graph.invoke({"count": 0}, {"callbacks": handlers})
-        for label, handlers in callbacks().items()
-    }
+        config.callback = StallwatchCallback(Watchdog(**OURS.get(variant, {})))
+    return {"callbacks": [config.callback] if variant in OURS else []}
 
 
-def async_steps():
-    def job(graph, handlers):
-        return lambda: asyncio.run(graph.ainvoke({"count": 0}, {"callbacks": handlers}))
-
-    graph = counter(async_add, async_route)
-    timed = counter(async_add, async_route, timeout=TimeoutPolicy(idle_timeout=300))
-    variants = {label: job(graph, handlers) for label, handlers in callbacks().items()}
-    return variants | {"LangGraph's idle timeout": job(timed, [])}
+@compared(*VARIANTS)
+def sync_steps(variant):
+    graph, options = counter(add, route), config(variant)
+    return lambda: graph.invoke({"count": 0}, options)
 
 
-def large_state():
-    graph, config = counter(add, route), {"callbacks": [StallwatchCallback(Watchdog())]}
-    states = {
-        "stallwatch, small state": {},
-        "stallwatch, 10,000 messages": {"messages": [HumanMessage(str(n)) for n in range(10_000)]},
-        "stallwatch, 10 MB": {"document": "x" * 10_000_000},
-    }
-    return {
-        label: lambda state=state: graph.invoke({"count": 0, **state}, config)
-        for label, state in states.items()
-    }
+@compared(*VARIANTS, "LangGraph's idle timeout")
+def async_steps(variant):
+    timeout = {"timeout": TimeoutPolicy(idle_timeout=300)} if "timeout" in variant else {}
+    graph, options = counter(async_add, async_route, **timeout), config(variant)
+    return lambda: asyncio.run(graph.ainvoke({"count": 0}, options))
 
 
-def tokens():
+@compared("stallwatch, small state", "10,000 messages", "10 MB")
+def large_state(variant):
+    graph, options = counter(add, route), config("stallwatch")
+    state = {
+        "10,000 messages": {"messages": [HumanMessage(str(n)) for n in range(10_000)]},
+        "10 MB": {"document": "x" * 10_000_000},
+    }.get(variant, {})
+    return lambda: graph.invoke({"count": 0, **state}, options)
+
+
+@compared(*VARIANTS)
+def tokens(variant):
     llm = FakeListChatModel(responses=[" ".join(map(str, range(1300)))[:5000]])
-    builder = StateGraph(State).add_node("talk", lambda _: {"count": len(list(llm.stream("go")))})
-    graph = builder.add_edge(START, "talk").compile()
-    return {
-        label: lambda handlers=handlers: graph.invoke({}, {"callbacks": handlers})
-        for label, handlers in callbacks().items()
-        if "recovery" not in label
-    }
+    builder = StateGraph(State).add_node("talk", lambda _: {"count": len(llm.invoke("go").text)})
+    graph, options = builder.add_edge(START, "talk").compile(), config(variant)
+
+    def job():
+        assert sum(1 for _ in graph.stream({}, options, stream_mode="messages")) >= 5000
+
+    return job
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
+
+
+@compared(*VARIANTS)
+def agent(variant):
+    from langchain.agents import create_agent
+
+    dice, options = random.Random(1), config(variant)
+    words = ["".join(dice.choices("etaoinshrdlu", k=dice.randint(2, 9))) for _ in range(3000)]
+    pages = [" ".join(dice.choices(words, k=900))[:5000] for _ in range(50)]
+
+    def read_page(number: int) -> str:
+        """Read one page."""
+        return pages[number]
+
+    def script():
+        while True:
+            for number in range(len(pages)):
+                call = {"name": "read_page", "args": {"number": number}, "id": f"call_{number}"}
+                yield AIMessage("", tool_calls=[call])
+            yield AIMessage("done")
+
+    reader = create_agent(Scripted(messages=script()), [read_page])
+
+    def job():
+        assert len(reader.invoke({"messages": "Read."}, options)["messages"]) == 102
+
+    return job

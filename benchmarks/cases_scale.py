@@ -8,12 +8,14 @@ import time
 import tracemalloc
 
 import psutil
+from harness import figures
 
 import stallwatch
 
 logging.getLogger("stallwatch").addHandler(logging.NullHandler())
 
 
+@figures
 def open_runs(count=10_000, limit=12):
     incidents = []
     watchdog = stallwatch.Watchdog(budgets={"hang": limit}, on_incident=incidents.append)
@@ -56,6 +58,7 @@ def open_runs(count=10_000, limit=12):
     yield f"{size:,.0f} bytes for a run with one step; the hang was reported {late:.2f} s late"
 
 
+@figures
 def million_steps():
     watchdog, process = stallwatch.Watchdog(), psutil.Process()
 
@@ -74,6 +77,7 @@ def million_steps():
         yield f"{runs:,} x {steps:,} steps: {size:+} kB, {threads:+} threads, {files:+} descriptors"
 
 
+@figures
 def long_chains():
     for length in (10, 10_000):
         found = threading.Event()
@@ -91,6 +95,7 @@ def long_chains():
             yield f"a ring of {length:,} waits: reported {delay:.2f} s after it closed"
 
 
+@figures
 def dumps(count=1000):
     watchdog = stallwatch.Watchdog(clock=time.monotonic)
 

@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness import figures
+
 from stallwatch import Culprit, Incident
 
 ADAPTERS = {
@@ -21,6 +23,7 @@ import {}
 print(time.perf_counter() - start)"""
 
 
+@figures
 def imports():
     for adapter, framework in ADAPTERS.items():
         command = [sys.executable, "-c", TIMED.format(framework, adapter)]
@@ -38,6 +41,7 @@ def _spawn(folder, words, env):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+@figures
 def commands():
     with tempfile.TemporaryDirectory() as folder:
 
