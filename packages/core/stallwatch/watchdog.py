@@ -17,6 +17,7 @@ from stallwatch.detectors import (
     inferred,
     livelock,
     stall,
+    stranded,
     unanswered,
 )
 from stallwatch.detectors.scene import Detector
@@ -148,6 +149,7 @@ def _detectors() -> dict[Detector, str]:
     return {
         deadlock.detect: "the detector of declared deadlocks",
         inferred.InferredDeadlocks().detect: "the detector of deadlocks in stacks",
+        stranded.Stranded().detect: "the detector of waits that nothing can end",
         livelock.detect: "the detector of loops",
         dead_end.DeadEnds().detect: "the detector of dead ends",
         unanswered.detect: "the limit on waits for a person",

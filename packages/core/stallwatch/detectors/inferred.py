@@ -18,15 +18,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from stallwatch.detectors.deadlock import cycle_finding
-from stallwatch.detectors.scene import Excuse, Finding, LookAgain, Scene, Verdict
+from stallwatch.detectors.scene import Excuse, LookAgain, Scene, Verdict
 from stallwatch.detectors.stall import RECHECK, is_at_terminal
-from stallwatch.model.fields import Culprit
-from stallwatch.model.names import plain
 from stallwatch.stacks.snapshot import Snapshot, actor_of
 from stallwatch.stacks.tasks import waits_on_nobody
 from stallwatch.tracking import graph
 from stallwatch.tracking.steps import Run, Step, Wait
-from stallwatch.tracking.tree import Named, path_of, run_of
+from stallwatch.tracking.tree import Named, run_of
 
 QUIET = 0.5
 CONFIRM = 0.3
@@ -61,9 +59,6 @@ class InferredDeadlocks:
             yield from self._read(scene, run, needs)
         if needs:
             yield from self._deadlocks(scene, needs)
-        for run in scene.runs:
-            if run.blocked_in:
-                yield from self._stranded(scene, run)
 
     def _read(self, scene: Scene, run: Run, needs: Needs) -> Iterator[Verdict]:
         """Add to `needs` all that is waited for by the run's steps that are due for a reading."""
@@ -128,40 +123,6 @@ class InferredDeadlocks:
             group.sort(key=lambda node: getattr(step_of(node), "started", inf))
             over = partial(_any_has_moved, steps, scene.now)
             yield cycle_finding(scene, needs, group, step_of, over, waiting)
-
-    def _stranded(self, scene: Scene, run: Run) -> Iterator[Verdict]:
-        """A framework owes a result, and its adapter can tell that nothing will ever bring it."""
-        children = scene.tree(run).children
-        for call, step in list(run.blocked_in.items()):
-            if step.case or step.order or step.closed or step.parked or step in children:
-                continue
-            if (idle := call.is_idle()) is None:
-                continue
-            yield LookAgain(run, scene.now + max(CONFIRM, _pause(scene, step)))
-            if not idle:
-                self._suspects.pop(step, None)
-            elif not self._confirmed(step, run.completed, scene.now):
-                yield LookAgain(run, scene.now + CONFIRM, firm=True)
-            else:
-                yield _stranded_finding(scene, step)
-
-
-def _stranded_finding(scene: Scene, step: Step) -> Finding:
-    now, run = scene.now, step.run
-    detail = "waits for a result, but nothing is queued or running that could bring it"
-    if failed := [name for name, _, _, _, failed, _ in list(run.history)[-1:] if failed]:
-        detail += f"; the last step, {plain(failed[0])}, failed without a reply"
-    return Finding(
-        kind="deadlock",
-        run=run,
-        summary=f'Deadlock: in "{plain(run.name)}" everybody waits, and nothing is left to run',
-        steps=[step],
-        culprits=[Culprit(path_of(step), "nothing", detail=detail, quiet_for=now - step.alive)],
-        quiet_for=now - step.alive,
-        advice="look for a dropped message, or a CancelledError that escaped the last step",
-        over=lambda: step.closed or step.alive > now,
-        remedy="run",
-    )
 
 
 def _id(actor: object) -> object:

@@ -24,6 +24,10 @@ MAX_OPEN_SPANS = 32
 def diagnose(finding: Finding, look: Look) -> Incident:
     threads = (thread_culprit(thread, look) for thread in finding.threads[:MAX_CULPRITS])
     culprits, advice = [*finding.culprits[:MAX_CULPRITS], *threads], finding.advice
+    if len(culprits) == len(finding.steps) == 1 and not culprits[0].where:
+        seen = step_culprit(finding.steps[0], look)[0]  # the detector knows why, but not where
+        place = {"where": seen.where, "stack": seen.stack, "user_frames": seen.user_frames}
+        culprits = [replace(culprits[0], **place)]  # type: ignore[arg-type]
     if not culprits:
         read = [step_culprit(step, look) for step in finding.steps[:MAX_CULPRITS]]
         culprits = [culprit for culprit, _ in read]

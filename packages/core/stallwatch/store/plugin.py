@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from stallwatch.detectors.scene import Finding, Scene
+from stallwatch.detectors.scene import Scene, Verdict
 from stallwatch.engine.engine import Engine
 from stallwatch.engine.hooks import hookimpl
 from stallwatch.model.incident import Incident
 from stallwatch.store.publisher import Publisher
+from stallwatch.store.stack_waits import StackWaits
 from stallwatch.store.urls import open_store
 
 
 class SharedState:
     def __init__(self, url: str) -> None:
         self._store = open_store(url)
+        self._stack_waits = StackWaits()
         self.publisher: Publisher | None = None
 
     @hookimpl
@@ -26,11 +28,11 @@ class SharedState:
             engine.on_release = publisher.note_release
 
     @hookimpl
-    def stallwatch_detect(self, scene: Scene) -> Iterable[Finding]:
+    def stallwatch_detect(self, scene: Scene) -> Iterable[Verdict]:
         if self.publisher is None:
             return ()
         self.publisher.note_look(scene.runs)
-        return self.publisher.knots.take()
+        return [*self._stack_waits.update(scene), *self.publisher.knots.take()]
 
     @hookimpl
     def stallwatch_incident(self, incident: Incident) -> None:

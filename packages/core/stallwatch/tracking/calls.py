@@ -59,6 +59,8 @@ class Call:
 
     # The last two are asked on the watchdog thread, of the calls in `Run.blocked_in`.
 
+    loop: Any = None  # the event loop that has to agree with `is_idle`, if the call is on one
+
     def is_idle(self) -> bool | None:
         """Whether nothing is left that could ever end this call. None if it can't tell."""
         return None
