@@ -20,7 +20,8 @@ def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
         yield LookAgain(run, now + RECHECK, firm=True)
         steps = list(run.steps)
-        if run.cases or run.parked or any(step.pauses for step in steps):
+        paged = not all(case.is_warning for case in run.cases)
+        if paged or run.parked or any(step.pauses for step in steps):
             continue
         limit = max(
             [settings.stall_after, settings.model_patience or 0, *settings.budgets.values()]

@@ -44,7 +44,8 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
     """When each leaf that could be blamed counts as silent, and when the run counts as stalled."""
     tree, settings = scene.tree(run), scene.settings
     silent: dict[Step, float] = {}
-    stalled = inf if run.cases else -inf  # its owner already knows that it isn't moving
+    # After a page, the run's owner already knows that it isn't moving.
+    stalled = -inf if all(case.is_warning for case in run.cases) else inf
     for step in tree.leaves:
         if step.parked and step is not run:
             continue
@@ -60,7 +61,7 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
         remote = bool(run.elsewhere) and (
             step is run or any(name in run.elsewhere for name in tree.absent(step))
         )
-        if step.case is None and step.order is None and excused < inf and not remote:
+        if not step.reported and step.order is None and excused < inf and not remote:
             silent[step] = alive + (budget or settings.silent_after)
     return silent, stalled
 
@@ -87,13 +88,12 @@ def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iter
     yield from (Excuse(step, RECHECK) for step in asking)
     overdue = [step for step in overdue if step not in asking]
     edges = _wait_edges(scene, overdue)
-    causes = {node for group in graph.roots(edges) for node in group}
-    culprits = [step for step in overdue if step in causes and not _has_thawed(scene, step)]
+    culprits = _root_causes(scene, overdue, edges)
     if not culprits:
         # They wait for steps that are doing fine, or are reported already.
         yield from (Excuse(step, 0.0 if whole_run else None) for step in overdue)
         return
-    chain = _chain(edges, [step for step in overdue if step not in causes], set(culprits))
+    chain = _chain(edges, overdue, set(culprits))
     quiet_for = now - (run.moved if whole_run else max(step.alive for step in culprits))
     if whole_run:
         summary = f'Stalled: "{name}" has made no progress for {spoken(quiet_for)}'
@@ -117,6 +117,17 @@ def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iter
         over=lambda: all(map(resumed, culprits)),
         remedy="each",
     )
+
+
+def to_blame(scene: Scene, quiet: list[Step]) -> list[Step]:
+    """Those of the quiet steps that wait for neither a person nor another step."""
+    quiet = [step for step in quiet if not is_at_terminal(step, scene.stacks)]
+    return _root_causes(scene, quiet, _wait_edges(scene, quiet))
+
+
+def _root_causes(scene: Scene, quiet: list[Step], edges: dict[Node, list[Node]]) -> list[Step]:
+    causes = {node for group in graph.roots(edges) for node in group}
+    return [step for step in quiet if step in causes and not _has_thawed(scene, step)]
 
 
 def _has_thawed(scene: Scene, step: Step) -> bool:
@@ -166,8 +177,9 @@ def _is_stuck_elsewhere(scene: Scene, step: Step) -> bool:
     return any(name in run.elsewhere for name in scene.tree(run).absent(step))
 
 
-def _chain(edges: dict[Node, list[Node]], waiters: list[Step], culprits: set[Step]) -> list[str]:
+def _chain(edges: dict[Node, list[Node]], quiet: list[Step], culprits: set[Step]) -> list[str]:
     """The longest way from a step that nobody waits for to a culprit."""
+    waiters = [step for step in quiet if step not in culprits]
     awaited = {
         each for waiter in waiters for near in edges[waiter] for each in (near, *edges[near])
     }

@@ -11,6 +11,7 @@ from stallwatch.detectors.scene import Scene
 from stallwatch.diagnosis.incidents import diagnose, undiagnosed
 from stallwatch.engine.isolation import Isolation
 from stallwatch.engine.plugins import Plugins, call, name_of
+from stallwatch.model.fields import PAGE
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
@@ -50,6 +51,10 @@ class Case:
     @property
     def priority(self) -> int:
         return self.incident.priority
+
+    @property
+    def is_warning(self) -> bool:
+        return self.incident.urgency is not None and self.incident.urgency < PAGE
 
     def add(self, finding: Finding) -> None:
         self.findings.append(finding)

@@ -20,6 +20,7 @@ from stallwatch.engine.cases import Cases
 from stallwatch.engine.delivery import Delivery
 from stallwatch.engine.detection import Detection, Take
 from stallwatch.engine.isolation import Isolation
+from stallwatch.engine.learning import Learning
 from stallwatch.engine.plugins import Plugins, call, name_of
 from stallwatch.engine.scheduler import scheduler
 from stallwatch.model.guard import guarded
@@ -55,6 +56,10 @@ class Engine:
         self.shortest_limit = settings.shortest_limit
         self.settle = min(SETTLE, self.shortest_limit)
         self._detectors = dict(detectors)
+        self.learning = learning = Learning(settings) if settings.learns else None
+        self.on_close = learning.note_close if learning else None
+        if learning is not None:
+            self._detectors[learning.detect] = "the timer of learned limits"
         for hook in self.plugins.implementing("stallwatch_detect"):
             self._detectors[partial(_detect_with, hook)] = f"the plugin {name_of(hook.plugin)}"
         self._libraries: list[Library] = []
@@ -250,6 +255,8 @@ class Engine:
         """The parent's runs stay the parent's. One comes back if this process adds a step to it."""
         inherited, mine = list(self.runs), current()
         self._begin()
+        if self.learning is not None:
+            self.learning.history.leave_to_parent()
         for run in inherited:
             run.leave_to_parent()
         if mine is not None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 FORMAT_VERSION = 1
 
 PRIORITIES = {"deadlock": 10, "process_lost": 10, "dead_end": 4, "exit_hang": 6, "cancelled": 4}
-QUIET, URGENT, TOP = 2, 9, 10
+QUIET, WARNING, PAGE, URGENT, TOP = 2, 5, 8, 9, 10  # from PAGE on, a person is needed
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class SharedState:
             publisher.start(engine)
             engine.on_first_run = publisher.sign_on
             engine.on_release = publisher.note_release
+        elif publisher.history is not None:
+            publisher.history.exchange()
 
     @hookimpl
     def stallwatch_detect(self, scene: Scene) -> Iterable[Verdict]:

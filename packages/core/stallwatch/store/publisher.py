@@ -15,6 +15,7 @@ from stallwatch.model.guard import guarded
 from stallwatch.store.base import Change, Store, StoreError
 from stallwatch.store.knots import Knots
 from stallwatch.store.ledger import MAX_RUNS, Ledger
+from stallwatch.store.limits import SharedHistory
 from stallwatch.store.member import Member
 from stallwatch.store.peers import Peers
 from stallwatch.store.records import Reader, Reply, Request, encode, storable
@@ -37,6 +38,8 @@ class Publisher:
         self._ledger = Ledger()
         self._peers = Peers(store, self.member.id, self._ledger)
         self.knots = Knots(self.member, self._peers, self._ledger)
+        learning = engine.learning
+        self.history = SharedHistory(store, learning.history) if learning else None
         self._looked_at: set[Run] = set()
         self._ended: deque[tuple[str, float]] = deque(maxlen=MAX_RUNS)
         self._latency = 0.0  # of the last write
@@ -103,6 +106,8 @@ class Publisher:
         member, began = self.member, time.monotonic()
         try:
             if member.down_since is None or began >= self._written + BEAT:
+                if self.history is not None:
+                    self.history.exchange()
                 self._exchange(began)
                 if member.down_since is not None:
                     self._written = -inf  # a monitor trusts only the second write after an outage
@@ -163,6 +168,8 @@ class Publisher:
             changes = self._changes(set(), [])
             if changes or self._listed or self._ledger.progress or self.member.has_incidents:
                 self.member.leave(changes, self._ledger.progress)
+            if self.history is not None:
+                self.history.exchange(leaving=True)
         except StoreError as error:
             self.member.failed(
                 error, "it was not told that this process has ended", time.monotonic()

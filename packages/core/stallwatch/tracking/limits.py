@@ -8,13 +8,18 @@ from stallwatch.model.settings import Settings
 from stallwatch.tracking.steps import Step
 
 
+def budget_of(step: Step, settings: Settings) -> float | None:
+    """The budget that the user gave this step, or one around it."""
+    names = step.names() if settings.budgets else ()
+    return next((settings.budgets[name] for name in names if name in settings.budgets), None)
+
+
 def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:
     """Until when a step is meant to be quiet, and the budget that it runs under."""
     excused = inf if step.parked else -inf
     for each in step.lineage():
         excused = max(excused, inf if each.pauses else each.excused)
-    names = step.names() if settings.budgets else ()
-    budget = next((settings.budgets[name] for name in names if name in settings.budgets), None)
+    budget = budget_of(step, settings)
     io = step.io  # the step may let go of it at any moment
     if budget is None and (step.kind == "model" if io is None else io.connected):
         budget = settings.model_patience

@@ -50,6 +50,7 @@ class Host(Protocol):
     clock: Callable[[], float]
     settle: float
     shortest_limit: float
+    on_close: Callable[[Step, float], None] | None
     token: str
     owner: Any  # the `Watchdog`
 
@@ -66,6 +67,8 @@ class OpenCase(Protocol):
 
     @property
     def priority(self) -> int: ...
+    @property
+    def is_warning(self) -> bool: ...
 
 
 class StopRequest(Protocol):
@@ -197,6 +200,11 @@ class Step:
         return self.agent if self.parent is not None and self.agent != self.parent.agent else None
 
     @property
+    def reported(self) -> bool:
+        """Whether an incident is open on it. A warning doesn't count, since a page may follow."""
+        return (case := self.case) is not None and not case.is_warning
+
+    @property
     def own_names(self) -> tuple[str, ...]:
         return (self.name, agent) if (agent := self.own_agent) else (self.name,)
 
@@ -269,6 +277,11 @@ class Step:
                 origin.on_end(self)
             except Exception as problem:
                 fault("closing a step", problem)
+        if (on_close := run.host.on_close) is not None:
+            try:
+                on_close(self, now)
+            except Exception as problem:
+                fault("learning a step's limit", problem)
         if parent is not None:
             parent.alive = now
             if self.failed or self.erred:
@@ -648,11 +661,12 @@ class Run(Step):
 
     def discount(self, seconds: float, now: float) -> None:
         """So many seconds have passed in which the program was not allowed to run."""
-        if not self.cases:  # a time that moves on would pass for work that has resumed
+        # Under a page, a time that moves on would pass for work that has resumed.
+        if all(case.is_warning for case in self.cases):
             self.moved = min(self.moved + seconds, now)
         for wait in list(self.waits):
             wait.since = min(wait.since + seconds, now)
-        for step in [step for step in list(self.steps) if step.case is None]:
+        for step in [step for step in list(self.steps) if not step.reported]:
             step.alive = min(step.alive + seconds, now)
             step.started = min(step.started + seconds, now)
             if step.excused < now:

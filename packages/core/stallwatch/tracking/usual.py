@@ -84,6 +84,11 @@ class Usual:
 class History(dict[str, Usual]):
     """By name. Past `MAX_NAMES`, the half with the fewest steps is forgotten."""
 
+    def leave_to_parent(self) -> None:
+        """In a forked child: the parent process sends what it has seen, or it would count twice."""
+        for usual in self.values():
+            usual.shared, usual.own = merged([*usual.shared, *usual.seal()]), []
+
     def __missing__(self, name: str) -> Usual:
         if len(self) >= MAX_NAMES:
             for rare, _ in sorted(self.copy().items(), key=_steps)[: MAX_NAMES // 2]:
