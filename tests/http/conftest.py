@@ -14,13 +14,14 @@ def server():
 
 
 @pytest.fixture
-def tls_server():
+def tls_server(tmp_path):
     authority = trustme.CA()
     theirs, ours = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.issue_cert("127.0.0.1").configure_cert(theirs)
     authority.configure_trust(ours)
     with Server(theirs) as made:
-        made.trust = ours
+        made.trust, made.authority = ours, str(tmp_path / "authority.pem")
+        authority.cert_pem.write_to_path(made.authority)
         yield made
 
 

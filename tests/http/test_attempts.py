@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwatch import HttpLimits, StallError
-from stallwatch.http.headers import retry_after
+from stallwatch.http import DeadlineExceeded
 from stallwatch.http.rules import MAX_BACKOFF, backoff
+from stallwatch.http.statuses import retry_after
 from support import http_server as does
 from support import until
 from support.http_clients import Sdk, in_step, in_thread
@@ -165,3 +166,43 @@ def test_a_senseless_retry_after_asks_for_nothing(text):
 
 def test_retry_after_may_be_a_date():
     assert 50 < retry_after({"retry-after": formatdate(time.time() + 100, usegmt=True)}) <= 100
+
+
+def test_an_overload_inside_a_200_is_retried_until_content_has_come(watch, server, connect):
+    sdk, watchdog = connect(server), watch(http=HttpLimits(attempts=3))
+    server.play(does.overloaded(), does.overloaded(), does.say("fine"))
+    assert in_step(watchdog, sdk.ask, True) == "fine"
+    for reply, sent in [(does.overloaded(), 3), (does.overloaded(*"abcdefgh"), 1)]:
+        server.play(reply)
+        with pytest.raises(sdk.module.APIError, match="the server says no"):
+            in_step(watchdog, sdk.ask, True)
+        assert len(server.requests) == sent
+
+
+def test_a_background_job_is_started_once_and_its_id_is_not_held_back(watch, server):
+    def queued(http):
+        http.begin()
+        http.event("response.created", response={"id": "resp_1", "status": "queued"})
+        does.silence(http)
+
+    def start():
+        stream = client.responses.create(model="m", input="x", background=True, stream=True)
+        assert next(stream).response.id == "resp_1"
+        next(stream)
+
+    server.play(queued)
+    client = Sdk("openai", server.url).client.with_options(base_url=f"{server.url}/v1")
+    with pytest.raises(DeadlineExceeded, match="first_byte"):
+        in_step(watch(http=HttpLimits(first_byte=2)), start, kind="model")
+    assert len(server.requests) == 1
+
+
+def test_a_refusal_of_one_key_is_not_replayed_to_another(watch, server, client):
+    def ask(key):
+        url, headers = f"{server.url}/v1beta/models/m:generateContent", {"x-goog-api-key": key}
+        return client.post(url, json={}, headers=headers).status_code
+
+    server.play(does.refuse(429), does.say("fine"))
+    watchdog = watch(http=HttpLimits(attempts=1))
+    assert in_step(watchdog, lambda: list(map(ask, "AAB")), kind="model") == [429, 429, 200]
+    assert len(server.requests) == 2

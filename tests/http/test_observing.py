@@ -1,15 +1,13 @@
 import socket
 import sys
 import threading
-import time
 
 import pytest
 
 from stallwatch import StallError
-from stallwatch.http.exchange import BURST
 from support import http_server as does
 from support import run_program, until
-from support.http_clients import SECRET, Sdk, in_step, in_thread
+from support.http_clients import SECRET, Sdk, in_step, in_thread, open_exchange, stall
 
 # What the server does, whether the call streams, and what the incident says.
 HANGS = {
@@ -19,24 +17,6 @@ HANGS = {
     "comments": (does.keep_alives("Well"), True, "keep-alives only"),
     "compressed comments": (does.keep_alives("Well", gzip=True), True, "keep-alives only"),
 }
-
-
-def phase_of(watchdog):
-    """How far the one open request has got."""
-    steps = [step for run in list(watchdog.engine.runs) for step in list(run.steps)]
-    open_ = [e for step in steps if step.io for e in list(step.io.exchanges) if e.busy]
-    return open_[0] if open_ else None
-
-
-def stall(watchdog, settled, seconds=11):
-    """On a simulated clock: once the request is as far as it will get, let it become a stall."""
-    until(lambda: (exchange := phase_of(watchdog)) and settled(exchange))
-    time.sleep(0.2)
-    watchdog.advance(seconds, tick=1)
-    [incident] = watchdog.opened
-    assert SECRET not in incident.to_json()
-    assert incident.culprits[0].blocked_on == "http"
-    return incident
 
 
 def answered(exchange):
@@ -90,7 +70,7 @@ def test_an_sdk_call_in_any_step_gets_a_models_patience(simulate, server, connec
     server.play(does.silence)
     watchdog = simulate()
     in_thread(in_step, watchdog, connect(server, max_retries=0).ask, kind="tool")
-    until(lambda: (exchange := phase_of(watchdog)) and answered(exchange))
+    until(lambda: (exchange := open_exchange(watchdog)) and answered(exchange))
     watchdog.advance(595, tick=5)
     assert watchdog.opened == []
     assert stall(watchdog, answered).kind == "stall"
@@ -106,18 +86,7 @@ def test_other_requests_get_no_such_patience(simulate, server, client):
 @pytest.mark.parametrize("gzip", [False, True])
 def test_real_content_is_progress(simulate, server, connect, gzip):
     watchdog, sdk = simulate(stall_after=10), connect(server)
-
-    def slowly(http):
-        http.begin(gzip=gzip)
-        http.preamble()
-        for word in "abcdefgh":
-            http.word(word)
-            until(lambda word=word: word in sdk.heard)
-            watchdog.advance(6, tick=1)
-            time.sleep(2 * BURST)
-        http.finish_stream()
-
-    server.play(slowly)
+    server.play(does.slowly("abcdefgh", sdk, lambda: watchdog.advance(6, tick=1), gzip))
     assert in_step(watchdog, sdk.ask, True) == "abcdefgh"
     assert watchdog.opened == []
 
@@ -152,7 +121,7 @@ def test_observing_changes_no_byte(watch, server, client):
 
 @pytest.mark.faults
 def test_a_fault_in_reading_a_chunk_does_not_reach_the_program(watch, server, monkeypatch):
-    monkeypatch.setattr("stallwatch.http.content._is_hollow", lambda line: 1 / 0)
+    monkeypatch.setattr("stallwatch.http.content.Sieve._has_content", lambda *_: 1 / 0)
     assert in_step(watch(), Sdk("openai", server.url).ask, True) == "hello"
 
 
@@ -196,7 +165,8 @@ def test_a_library_is_neither_imported_unasked_nor_missed_when_it_comes_late(tmp
     source = f"""
         import sys, stallwatch
         with stallwatch.Watchdog().run("job"):
-            assert not {{"httpx", "httpx2", "stallwatch.http.transport"}} & set(sys.modules)
+            libraries = {{"httpx", "httpx2", "aiohttp", "urllib3", "mcp", "anyio"}}
+            assert not {{*libraries, "stallwatch.http.sending"}} & set(sys.modules)
             import httpx
             httpx.get("{server.url}", timeout=None)
     """

@@ -117,3 +117,16 @@ def test_recovery_ends_a_call_that_is_refused_for_ever(watch, server, policy):
     assert isinstance(error, StallError)
     assert "refused again and again" in str(error)
     assert len(watchdog.opened) == 1
+
+
+@pytest.mark.parametrize("flavour", ["openai", "anthropic"])
+def test_errors_inside_a_200_without_end_are_a_stall(simulate, server, flavour):
+    server.play(does.overloaded())
+    watchdog, sdk = simulate(stall_after=10), Sdk(flavour, server.url)
+    with watchdog.run("job") as run, run.step("agent"):
+        for _ in range(8):
+            refused(lambda: sdk.ask(True), run.step("gpt", kind="model"))
+            watchdog.advance(2, tick=1)
+    [incident] = watchdog.opened
+    assert "refused again and again" in incident.culprits[0].detail
+    assert "an error inside the reply" in incident.culprits[0].detail

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ class AlertServer(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.url = f"http://{self.address}"
         self.requests, self.script, self.otherwise = [], [], 200
-        self.closing = threading.Event()
+        self.closing, self.body = threading.Event(), b"ok"
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -48,9 +49,9 @@ class _Handler(BaseHTTPRequestHandler):
             server.closing.wait()
             return
         self.send_response(status)
-        self.send_header("Content-Length", "2")
+        self.send_header("Content-Length", str(len(server.body)))
         self.end_headers()
-        self.wfile.write(b"ok")
+        self.wfile.write(server.body)
 
     do_GET = do_POST
 
@@ -62,6 +63,7 @@ def stall(run="review", step="fetch", host="llm.example.com", **fields):
     """An incident like those of an outage."""
     detail = f"POST {host}: connected, no reply for 10m 00s"
     culprit = Culprit([run, step], "http", "app.py:41", detail, [f"app.py:41 in {step}"], [0])
+    culprit = replace(culprit, reason="http_reply", peer=host)
     summary = f'Stalled: "{run}" has made no progress for 10m 00s'
     incident = Incident(kind="stall", run=run, summary=summary)
     usual = {"run_id": incident.id, "culprits": [culprit], "advice": "set a timeout"}

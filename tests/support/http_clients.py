@@ -7,9 +7,12 @@ import importlib
 import inspect
 import ssl
 import threading
+import time
 from concurrent.futures import Future
 
 import pytest
+
+from support import until
 
 SECRET = "sk-very-secret"
 FLAVOURS = ["openai", "openai-async", "anthropic", "anthropic-async"]
@@ -40,7 +43,7 @@ class Sdk:
     def _create(self, stream, prompt):
         api = self.client.chat.completions if self.name == "openai" else self.client.messages
         messages = [{"role": "user", "content": prompt}]
-        return api.create(model="m", max_tokens=9, messages=messages, stream=stream)
+        return api.create(model="m", max_tokens=9, messages=messages, stream=bool(stream))
 
     def _hear(self, event):
         if self.name == "openai":
@@ -101,3 +104,21 @@ def in_thread(fn, *args, **kwargs):
 def in_step(watchdog, fn, *args, kind="step", **kwargs):
     with watchdog.run("job") as run:
         return run.step("ask", kind=kind).call(fn, *args, **kwargs)
+
+
+def open_exchange(watchdog):
+    """The one request that the program is waiting on."""
+    steps = [step for run in list(watchdog.engine.runs) for step in list(run.steps)]
+    open_ = [e for step in steps if step.io for e in list(step.io.exchanges) if e.busy]
+    return open_[0] if open_ else None
+
+
+def stall(watchdog, settled, seconds=11):
+    """On a simulated clock: once the request is as far as it will get, let it become a stall."""
+    until(lambda: (exchange := open_exchange(watchdog)) and settled(exchange))
+    time.sleep(0.2)
+    watchdog.advance(seconds, tick=1)
+    [incident] = watchdog.opened
+    assert SECRET not in incident.to_json()
+    assert incident.culprits[0].blocked_on == "http"
+    return incident

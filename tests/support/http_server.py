@@ -1,14 +1,19 @@
 """A scripted HTTP/1.1 server on loopback that keeps its connections and can misbehave.
 
-It answers in Anthropic's format on /messages, and in OpenAI's on any other path.
+It answers in Anthropic's format on /messages, in Bedrock's on /converse, and else in OpenAI's.
 """
 
 import json
+import select
 import socket
+import struct
 import threading
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from stallwatch.http.exchange import BURST
+from support import until
 
 DRIP = 0.03
 
@@ -29,7 +34,8 @@ def say(*words, gap=0.0, gzip=False):
 
 def refuse(status, **headers):
     named = {name.replace("_", "-"): value for name, value in headers.items()}
-    return lambda http: http.whole(status, {"error": {"message": "the server says no"}}, named)
+    said = {"message": "the server says no"}
+    return lambda http: http.whole(status, {"error": said, **said}, named)
 
 
 def silence(http):
@@ -69,6 +75,33 @@ def keep_alives(*words, beat=b": keep-alive\n\n", gzip=False, chunked=True):
     return reply
 
 
+def empty_deltas(*words):
+    def reply(http):
+        http.begin()
+        http.preamble()
+        for word in words:
+            http.word(word)
+        http.forever(lambda: http.word(""))
+
+    return reply
+
+
+def slowly(words, client, between, gzip=False):
+    """Sends each word once the client has heard the one before, and `between` has been called."""
+
+    def reply(http):
+        http.begin(gzip=gzip)
+        http.preamble()
+        for word in words:
+            http.word(word)
+            until(lambda word=word: word in client.heard)
+            between()
+            time.sleep(2 * BURST)
+        http.finish_stream()
+
+    return reply
+
+
 PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 
 
@@ -78,6 +111,38 @@ def endless(http):
     http.forever(lambda: http.word(str(time.monotonic())))
 
 
+def overloaded(*words):
+    """A 200 whose stream ends in an error."""
+
+    def reply(http):
+        http.begin()
+        http.preamble()
+        for word in words:
+            http.word(word)
+        error = {"type": "overloaded_error", "message": "the server says no"}
+        if http.bedrock:
+            http.chunk(aws_message("serviceUnavailableException", error))
+        elif http.anthropic:
+            http.event("error", error=error)
+        else:
+            http.chunk(f"data: {json.dumps({'error': error})}\n\n".encode())
+        http.wfile.write(b"0\r\n\r\n")
+
+    return reply
+
+
+def aws_message(name, fields):
+    kind = "exception" if name.endswith("Exception") else "event"
+    headers = b"".join(
+        struct.pack(f"!B{len(key)}sBH", len(key), key.encode(), 7, len(value)) + value.encode()
+        for key, value in {f":{kind}-type": name, ":message-type": kind}.items()
+    )
+    payload = json.dumps(fields).encode()
+    data = struct.pack("!II", len(headers) + len(payload) + 16, len(headers))
+    data += struct.pack("!I", zlib.crc32(data)) + headers + payload
+    return data + struct.pack("!I", zlib.crc32(data))
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -85,10 +150,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.streams = b'"stream":true' in self.body.replace(b" ", b"")
+        self.bedrock = "/converse" in self.path
+        self.streams |= self.path.endswith("/converse-stream")
         self.anthropic = self.path.endswith("/messages")
         self.server.next_reply(self)(self)
 
     do_GET = do_POST
+
+    def do_CONNECT(self):
+        """As a proxy, to another loopback server."""
+        self.server.requests.append({"tunnel": self.path})
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.head(200, {})
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
 
     def log_message(self, *arguments):
         pass
@@ -106,6 +183,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def begin(self, kind="text/event-stream", gzip=False, chunked=True):
+        kind = "application/vnd.amazon.eventstream" if self.bedrock and self.streams else kind
+        gzip = gzip and not self.bedrock
         self.chunked, self.packer = chunked, zlib.compressobj(wbits=31) if gzip else None
         framing = {"Transfer-Encoding": "chunked"} if chunked else {"Connection": "close"}
         packing = {"Content-Encoding": "gzip"} if gzip else {}
@@ -121,6 +200,8 @@ class Handler(BaseHTTPRequestHandler):
             beat()
 
     def message(self, text):
+        if self.bedrock:
+            return {"output": {"message": {"role": "assistant", "content": [{"text": text}]}}}
         if self.anthropic:
             content = [{"type": "text", "text": text}]
             usage = {"input_tokens": 1, "output_tokens": 1}
@@ -141,21 +222,26 @@ class Handler(BaseHTTPRequestHandler):
         self.chunk(f"data: {data}\n\n".encode())
 
     def preamble(self):
-        if self.anthropic:
+        if self.bedrock:
+            self.chunk(aws_message("messageStart", {"role": "assistant"}))
+        elif self.anthropic:
             self.event("message_start", message=self.message("") | {"content": []})
             self.event("content_block_start", index=0, content_block={"type": "text", "text": ""})
         else:
             self.delta(role="assistant", content="")
 
     def word(self, text):
-        if self.anthropic:
+        if self.bedrock:
+            self.chunk(aws_message("contentBlockDelta", {"delta": {"text": text}}))
+        elif self.anthropic:
             self.event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
         else:
             self.delta(content=text)
 
     def finish_stream(self):
         last = b'event: message_stop\ndata: {"type": "message_stop"}' if self.anthropic else None
-        self.chunk((last or b"data: [DONE]") + b"\n\n", zlib.Z_FINISH)
+        end = aws_message("messageStop", {"stopReason": "end_turn"}) if self.bedrock else None
+        self.chunk(end or (last or b"data: [DONE]") + b"\n\n", zlib.Z_FINISH)
         self.wfile.write(b"0\r\n\r\n")
 
 

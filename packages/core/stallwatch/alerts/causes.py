@@ -10,7 +10,7 @@ from stallwatch.model.incident import Incident
 from stallwatch.model.text import likeness
 
 _NUMBERED = re.compile(r"\b[0-9a-f]*\d[0-9a-f]*\b|\d+")
-_HOST = re.compile(r"^[A-Z]+ (\S+): |(?:from|to) (\S+:\d+)")
+_REMOTE = ("http", "socket", "mcp")
 
 
 def cause_of(incident: Incident) -> Hashable:
@@ -23,11 +23,8 @@ def cause_of(incident: Incident) -> Hashable:
 
 def _cause(culprit: Culprit) -> Hashable:
     """A host that is down stops many different steps. Other waits are alike only at one place."""
-    if culprit.blocked_on in ("http", "socket"):
-        if host := _HOST.search(culprit.detail):
-            return host[1] or host[2]
-        if culprit.where:
-            return culprit.blocked_on, culprit.where
+    if culprit.blocked_on in _REMOTE and (culprit.peer or culprit.where):
+        return culprit.peer or (culprit.blocked_on, culprit.where)
     step = _unnumbered("".join(culprit.path[-1:]))
     return step, culprit.blocked_on, culprit.where, _unnumbered(likeness(culprit)[-1] or "")
 

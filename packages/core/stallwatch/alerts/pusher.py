@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from math import inf
-
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from stallwatch.alerts.push import Channel, Push, Undelivered
 from stallwatch.alerts.storms import Storms
+from stallwatch.cpython.threads import Lock, monotonic, sleep
 from stallwatch.engine.hooks import hookimpl
 from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log
@@ -35,17 +32,17 @@ class Pusher:
     @hookimpl
     def stallwatch_incident(self, incident: Incident) -> None:
         with self._outbox.lock:
-            self._outbox.storms.add(incident, time.monotonic())
+            self._outbox.storms.add(incident, monotonic())
         self._worker.wake()
 
     @hookimpl
     def stallwatch_flush(self, timeout: float) -> None:
-        self._outbox.hurry.set()
+        self._outbox.hurry = True
         if not self._worker.call("flush", timeout + OVERRUN):
             log.warning(
                 "stallwatch: %s is slow, and not every alert has reached it", self.channel.name
             )
-        self._outbox.hurry.clear()
+        self._outbox.hurry = False
 
     @hookimpl
     def stallwatch_stop(self) -> None:
@@ -55,39 +52,30 @@ class Pusher:
 class _Outbox:
     def __init__(self, channel: Channel) -> None:
         self.channel, self.storms = channel, Storms()
-        self.lock, self.hurry = threading.Lock(), threading.Event()
+        self.lock, self.hurry = Lock(), False
 
     def send_due(self, occasion: Occasion) -> float:
         # One at a time, so that what comes in while the channel is slow is folded too.
         while True:
             with self.lock:
-                push = self.storms.take(time.monotonic(), flush=occasion != "due")
+                push = self.storms.take(monotonic(), flush=occasion != "due")
                 dropped, self.storms.dropped = self.storms.dropped, 0
                 due = self.storms.due() if push is None else inf
             if dropped:
                 log.warning("stallwatch: %s missed %d incidents", self.channel.name, dropped)
             if push is None:
-                return due - time.monotonic()
+                return due - monotonic()
             self._send(push)
 
     def _send(self, push: Push) -> None:
-        retrying = Retrying(
-            stop=stop_after_attempt(len(BACKOFF) + 1),
-            retry=retry_if_exception(lambda e: isinstance(e, Undelivered) and e.passing),
-            wait=_backoff,
-            sleep=self._pause,
-            reraise=True,
-        )
-        try:
-            retrying(self.channel.send, push)
-        except Undelivered as error:
-            log.warning("stallwatch: an alert did not reach %s: %s", self.channel.name, error)
-
-    def _pause(self, seconds: float) -> None:
-        time.sleep(SHORTEST_PAUSE)
-        self.hurry.wait(seconds - SHORTEST_PAUSE)
-
-
-def _backoff(state: RetryCallState) -> float:
-    asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
-    return max(BACKOFF[min(state.attempt_number, len(BACKOFF)) - 1], min(asked, MAX_RETRY_AFTER))
+        for pause in (*BACKOFF, None):
+            try:
+                return self.channel.send(push)
+            except Undelivered as error:
+                if pause is None or not error.passing:
+                    name = self.channel.name
+                    return log.warning("stallwatch: an alert did not reach %s: %s", name, error)
+                end = monotonic() + max(pause, min(error.retry_after, MAX_RETRY_AFTER))
+            sleep(SHORTEST_PAUSE)
+            while not self.hurry and (left := end - monotonic()) > 0:
+                sleep(min(left, SHORTEST_PAUSE))

@@ -1,4 +1,4 @@
-"""Watches requests made with httpx or httpx2, and enforces `HttpLimits` on them."""
+"""Watches requests made with httpx, aiohttp or urllib3, and enforces `HttpLimits` on them."""
 
 from __future__ import annotations
 

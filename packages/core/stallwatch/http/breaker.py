@@ -7,13 +7,13 @@ cooldown, and only the probe's outcome counts. No lock is held while a request i
 from __future__ import annotations
 
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from stallwatch.cpython.threads import RLock, monotonic
 from stallwatch.http.errors import CircuitOpen
 from stallwatch.model.durations import spoken
 from stallwatch.model.fields import Culprit
@@ -45,7 +45,7 @@ class _Circuit:
 
 class Breakers:
     def __init__(
-        self, failures: int, cooldown: float, clock: Callable[[], float] = time.monotonic
+        self, failures: int, cooldown: float, clock: Callable[[], float] = monotonic
     ) -> None:
         self._limit, self._cooldown, self._clock = failures, cooldown, clock
         self._reset()
@@ -53,7 +53,7 @@ class Breakers:
 
     def _reset(self) -> None:
         self._circuits: dict[str, _Circuit] = {}
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def is_open(self, origin: str) -> bool:
         circuit = self._circuits.get(origin)

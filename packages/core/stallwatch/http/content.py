@@ -1,106 +1,167 @@
-"""Tells real content from keep-alives, in the chunks of a response body. It alters nothing."""
+"""Tells real content from keep-alives and errors, in the chunks of a body. It alters nothing.
+
+The classes here cut a body into events, and `events.py` says what each one means.
+"""
 
 from __future__ import annotations
 
+import base64
 import re
+import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
+
+from stallwatch.http import events
 from stallwatch.model.guard import guarded
 
 EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-LONG_LINE = 4096  # an unfinished event of this size is content on its way
+LONG_EVENT = 1 << 18  # bytes; an unfinished event of this size is content on its way
 
-_PING = rb"(?:ping|keep[-_]?alive|heartbeat)"
-# What opens a reply before the model has produced anything, in OpenAI's and Anthropic's streams.
-_PREAMBLE = (
-    rb"message_start|content_block_start"
-    rb"|response\.(?:created|queued|in_progress|output_item\.added|content_part\.added)"
-)
-_PING_EVENT = re.compile(rb"event:\s*" + _PING + rb"\s*", re.IGNORECASE)
-_BLANK_DATA = re.compile(rb'data:\s*(?:\{\s*\}|[\["]?' + _PING + rb'["\]]?)?\s*', re.IGNORECASE)
-# Quotes within JSON text are escaped, so these match structure and never what a model wrote.
-_TOKEN = re.compile(rb'"delta": ?(?:\{"content": ?)?"[^"]')  # the usual event, known at a glance
-_HOLLOW_TYPE = re.compile(rb'"type": ?"(?:' + _PING + rb"|" + _PREAMBLE + rb')"')
-_HOLLOW_DELTA = re.compile(rb'"delta": ?\{(?: ?(?:"role": ?"\w+"|"\w+": ?(?:""|null|\[\])),?)* ?\}')
-_PING_LINE = re.compile(rb'\s*\{\s*(?:"(?:type|event)": ?"' + _PING + rb'"[^{}]{0,80})?\}\s*')
-_NO_CHOICES = re.compile(rb'"choices": ?\[\]')
+_PING = events.PING.encode()
+_PING_EVENT = re.compile(rb"event:\s*(?:%b)\s*" % _PING, re.IGNORECASE)
+_BLANK = re.compile(rb'\s*(?:[\["]?(?:%b)["\]]?\s*)?' % _PING, re.IGNORECASE)
+# The usual events, known without decoding them. Quotes within JSON text are escaped, so this
+# matches structure and never what a model wrote.
+_TOKEN = re.compile(rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"[^"]')
+_ERROR_BODY = re.compile(rb'\s*\{\s*"error"\s*:')
+_AWS_TYPE = re.compile(rb":(event|exception)-type\x07\x00(.)", re.DOTALL)
+_AWS_PRELUDE = struct.Struct("!II4x")  # the lengths of a message and of its headers, a checksum
 
 
-class Events:
-    """Server-sent events. Comments, pings, preambles and empty deltas are no content."""
+class Sieve:
+    """Is given each chunk in turn, and says whether it brings real content.
 
-    __slots__ = ("_in_ping", "_rest")
+    This one is for a body in one piece, where only whitespace is no content.
+    """
 
-    def __init__(self) -> None:
-        self._rest = b""  # the start of a line that has not ended yet
-        self._in_ping = False
+    def __init__(self, *, model: bool = True) -> None:
+        self.error = 0  # the HTTP status that an error in a model's reply stands for
+        self._model, self._begun = model, False
+        self._rest = b""  # the start of an event that has not ended yet
 
+    def __call__(self, chunk: bytes) -> bool:
+        if not chunk or chunk.isspace():
+            return False
+        first, self._begun = not self._begun, True
+        return self._has_content(chunk) if first and _ERROR_BODY.match(chunk) else True
+
+    def _has_content(self, data: bytes) -> bool:
+        if _TOKEN.search(data):
+            return True
+        if _BLANK.fullmatch(data):
+            return False
+        try:
+            event = msgspec.json.decode(data)
+        except (ValueError, RecursionError):
+            return True
+        if self._model and (status := events.error_status(event)):
+            self.error = status
+            return False
+        return events.has_content(event)
+
+
+class JsonLines(Sieve):
     def __call__(self, chunk: bytes) -> bool:
         lines = (self._rest + chunk).splitlines()
         rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
-        self._rest = rest[:LONG_LINE]
+        self._rest = rest[:LONG_EVENT]
         found = False
         for line in lines:
-            if line.startswith(b"data:"):
-                found = found or not (self._in_ping or _is_hollow(line))
-                self._in_ping = False
-            elif line.startswith(b"event:"):
-                self._in_ping = _PING_EVENT.fullmatch(line) is not None
-        if not found and len(rest) > LONG_LINE and rest.startswith(b"data:"):
-            return not (self._in_ping or chunk.isspace() or _is_hollow(rest))
+            found |= bool(line) and self._line(line)
+        if not found and len(rest) > LONG_EVENT:
+            return not chunk.isspace() and self._line(rest)
         return found
 
-
-def _is_hollow(line: bytes) -> bool:
-    return not _TOKEN.search(line) and bool(
-        _BLANK_DATA.fullmatch(line)
-        or _HOLLOW_DELTA.search(line)
-        or _HOLLOW_TYPE.search(line)
-        or _NO_CHOICES.search(line)
-    )
+    def _line(self, line: bytes) -> bool:
+        return self._has_content(line)
 
 
-def _is_more_than_padding(chunk: bytes) -> bool:
-    return bool(chunk) and not chunk.isspace()
+class ServerSentEvents(JsonLines):
+    _in_ping = False
+
+    def _line(self, line: bytes) -> bool:
+        if line.startswith(b"data:"):
+            in_ping, self._in_ping = self._in_ping, False
+            return not in_ping and self._has_content(line[5:])
+        if line.startswith(b"event:"):
+            self._in_ping = _PING_EVENT.fullmatch(line) is not None
+        return False
 
 
-def _is_more_than_pings(chunk: bytes) -> bool:
-    return any(line.strip() and not _PING_LINE.fullmatch(line) for line in chunk.splitlines())
+class AwsEvents(Sieve):
+    """Bedrock's binary event stream. A message has a prelude, headers, JSON and a checksum."""
+
+    def __call__(self, chunk: bytes) -> bool:
+        data, start, found = self._rest + chunk, 0, False
+        while len(data) - start >= _AWS_PRELUDE.size:
+            size, header_size = _AWS_PRELUDE.unpack_from(data, start)
+            if not _AWS_PRELUDE.size <= size <= LONG_EVENT:
+                self._rest = data[start : start + _AWS_PRELUDE.size]  # all the rest is content
+                return True
+            if start + size > len(data):
+                break
+            message = data[start + _AWS_PRELUDE.size : start + size - 4]
+            found |= self._message(message[:header_size], message[header_size:])
+            start += size
+        self._rest = data[start:]
+        return found
+
+    def _message(self, headers: bytes, payload: bytes) -> bool:
+        if (header := _AWS_TYPE.search(headers)) is None:
+            return True
+        name = headers[header.end() :][: ord(header[2])].decode()
+        if header[1] == b"exception":
+            self.error = events.status_of(name) if self._model else 0
+            return not self._model
+        if name == "chunk" and self._model:  # it wraps an event in the model's own format
+            payload = base64.b64decode(msgspec.json.decode(payload).get("bytes", ""))
+        return not events.is_ping_or_preamble(name) and self._has_content(payload)
 
 
-def is_event_stream(content_type: str) -> bool:
-    return "text/event-stream" in content_type.lower()
-
-
-def sieve(library: Any, headers: Any, *, model: bool) -> Callable[[bytes], bool]:
-    """A function that is given each chunk in turn, and says whether it brings real content."""
-    kind = headers.get("content-type", "")
-    events, lines = is_event_stream(kind), "ndjson" in kind or "jsonl" in kind
-    has_content: Callable[[bytes], bool]
-    has_content = Events() if events else _is_more_than_pings if lines else _is_more_than_padding
-    encoding = headers.get("content-encoding")
-    if not encoding or not (events or model):  # a download isn't worth unpacking twice
-        return has_content
-    with guarded("finding the decoder of a compressed reply"):
-        twin = library.Response(200, headers={"content-encoding": encoding}, content=iter(()))
-        return _Unpacked(twin._get_content_decoder().decode, has_content, library.DecodingError)
-    return bool
-
-
-class _Unpacked:
-    def __init__(
-        self,
-        decode: Callable[[bytes], bytes | Iterable[bytes]],  # httpx, or httpx2
-        has_content: Callable[[bytes], bool],
-        damaged: type[Exception],
-    ) -> None:
-        self._decode, self._has_content, self._damaged = decode, has_content, damaged
+class _Compressed(Sieve):
+    def __init__(self, decode: Callable[[bytes], bytes | Iterable[bytes]], inner: Sieve) -> None:
+        super().__init__()
+        self._decode, self._inner = decode, inner
 
     def __call__(self, chunk: bytes) -> bool:
         try:
             unpacked = self._decode(chunk)
-            pieces = [unpacked] if isinstance(unpacked, bytes) else unpacked
-            return sum(map(self._has_content, pieces)) > 0
-        except self._damaged:  # the client meets the same error, and reports it
+            pieces = [unpacked] if isinstance(unpacked, bytes) else list(unpacked)
+        except Exception:  # the client meets the same error, and reports it
             return True
+        found = sum(map(self._inner, pieces)) > 0
+        self.error = self._inner.error
+        return found
+
+
+_BY_TYPE: dict[str, type[Sieve]] = {
+    "text/event-stream": ServerSentEvents,
+    "ndjson": JsonLines,
+    "jsonl": JsonLines,
+    "vnd.amazon.eventstream": AwsEvents,
+}
+
+
+def sieve(library: Any, headers: Any, *, model: bool) -> Sieve:
+    """The sieve for a body. `library` is the module that will unpack it, if it is compressed."""
+    media = headers.get("content-type", "").lower()
+    kind = next((kind for name, kind in _BY_TYPE.items() if name in media), Sieve)
+    if not (encoding := headers.get("content-encoding")):
+        return kind(model=model)
+    if library is not None and (model or kind is not Sieve):  # a download isn't unpacked twice
+        with guarded("finding the decoder of a compressed reply"):
+            return _Compressed(_decoder(library, encoding), kind(model=model))
+    return Sieve(model=False)
+
+
+def _decoder(library: Any, encoding: str) -> Any:
+    headers = {"content-encoding": encoding}
+    if library.__name__ != "urllib3":
+        return (
+            library.Response(200, headers=headers, content=iter(()))._get_content_decoder().decode
+        )
+    twin = library.HTTPResponse(headers=headers, preload_content=False)
+    twin._init_decoder()
+    return bytes if twin._decoder is None else twin._decoder.decompress

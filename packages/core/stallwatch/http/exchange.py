@@ -2,132 +2,116 @@
 
 from __future__ import annotations
 
-import time
+from _socket import SHUT_RDWR, SocketType, dup
 from collections.abc import Callable
-from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from contextlib import closing, suppress
+from typing import Any
 
-from stallwatch.http.content import EVENT_ENDS, Events, sieve
-from stallwatch.http.headers import Target, is_refusal, retry_after
-from stallwatch.http.traffic import Traffic
+from stallwatch.cpython.threads import monotonic
+from stallwatch.http.content import EVENT_ENDS, ServerSentEvents, Sieve, sieve
+from stallwatch.http.deadlines import Deadlines, Expired
+from stallwatch.http.statuses import is_refusal, retry_after
+from stallwatch.http.target import Target
 from stallwatch.model.guard import fault, guarded
-from stallwatch.tracking.steps import Step, current
+from stallwatch.tracking.steps import Step
 
-if TYPE_CHECKING:
-    from stallwatch.http.deadlines import Deadlines
-
-KEY = "stallwatch"  # the request extension that holds its exchange
 BURST = 0.005  # events that come this soon after real content need no look
-COMPARED_CHUNKS = 4  # a reply that starts like an earlier one counts as new after so many
-
-_PHASES = {
-    "connect_tcp.started": "connect",
-    "connect_unix_socket.started": "connect",
-    "start_tls.started": "tls",
-    "send_connection_init.started": "sending",
-    "send_request_headers.started": "sending",
-    "receive_response_headers.started": "reply",
-}
 
 
 class Exchange:
     """`phase` is pool, connect, tls, sending, reply or body, and backoff once it has failed."""
 
-    def __init__(self, library: Any, target: Target, transport: Any, attempt: int) -> None:
-        self.library, self.target, self.attempt = library, target, attempt
-        self.pool: Any = getattr(transport, "_pool", None)
-        self.phase = "reply" if self.pool is None else "pool"
-        self.busy = True  # the program is waiting on it now
-        self.thread = get_ident()
-        self.timeouts: dict[str, float | None] = {}  # the client's own
-        self.deadlines: Deadlines | None = None
+    def __init__(self, target: Target, attempt: int, *, blocking: bool) -> None:
+        self.target, self.attempt, self.blocking = target, attempt, blocking
         self.step: Step | None = None
-        self.traffic: Traffic | None = None
-        self.clock: Callable[[], float] = time.monotonic
+        self.clock: Callable[[], float] = monotonic
+        self.deadlines: Deadlines | None = None
+        self.busy = True  # the program is waiting on it now
+        self.stopped = False  # recovery wants it to end
+
+        # What the library's module tells of it.
+        self.phase = "reply"
+        self.on_phase: Callable[[], None] | None = None
+        self.timeouts: dict[str, float | None] = {}  # the client's own
+        self.socket: Any = None  # that a thread blocks on, if no other request uses it
+        self.shared = False  # its connection carries other requests too
+        self.pool_holders: Callable[[], list[Exchange | None]] | None = None
+
         self.began = self.quiet_since = self.clock()
-        self.status = self.pieces = self.keep_alives = 0  # keep-alives since the last piece
+        self.status = 0  # that of the response, or the one that an error inside it stands for
+        self.error_inside = False
+        self.unpacked = False  # the chunks are seen after the library has unpacked them
         self.pause = 0.0  # what Retry-After asks for
+        self.pieces = self.keep_alives = 0  # keep-alives since the last piece
         self.burst_until = 0.0  # until then, a reader may pass whole events on unseen
-        self.refused = self.aborted = False
-        self._has_content: Callable[[bytes], bool] = bool
-        self._mark = target.mark
-        self._own_trace: Any = None
+        self._sieve = Sieve()
 
-    def join(self, step: Step | None) -> None:
-        """Make this a part of a step's traffic. A stream belongs to the step that reads it."""
-        if step is None:
-            return
-        if self.step is None:
-            self.clock = step.run.clock
-            self.began = self.quiet_since = self.clock()
-        self.leave()
-        self.step, self.traffic = step, Traffic.of(step)
-        self.traffic.exchanges[self] = None
+    @property
+    def refused(self) -> bool:
+        return is_refusal(self.status)
 
-    def leave(self) -> None:
-        if self.traffic is not None:
-            self.traffic.exchanges.pop(self, None)
+    @property
+    def failure(self) -> str:
+        return f"{'an error inside the reply, like ' * self.error_inside}HTTP {self.status}"
 
-    def extensions(self, own: dict[str, Any], *, awaited: bool) -> dict[str, Any]:
-        """The request's extensions, with httpcore's `trace` set to report the phases."""
-        self.timeouts, self._own_trace = own.get("timeout", {}), own.get("trace")
-        extensions = {**own, KEY: self, "trace": self._atrace if awaited else self._trace}
+    def enter(self, phase: str) -> None:
+        self.phase, self.quiet_since = phase, self.clock()
         if self.deadlines is not None:
-            extensions["timeout"] = self.deadlines.timeouts(self.timeouts)
-        return extensions
+            self.deadlines.enter(phase)
+            if self.on_phase is not None:
+                self.on_phase()
 
-    def _trace(self, event: str, info: dict[str, Any]) -> Any:
-        if phase := _PHASES.get(event.partition(".")[2]):
-            if getattr(info.get("request"), "method", None) == b"CONNECT":
-                phase = "connect"  # still at the proxy
-            self.phase, self.quiet_since = phase, self.clock()
-            if self.deadlines is not None:
-                self.deadlines.enter(phase)
-        return None if self._own_trace is None else self._own_trace(event, info)
+    def stop(self) -> bool:
+        """Make the thread that waits on this give up. False if there is no way to wake it."""
+        self.stopped = True
+        if self.shared or self.phase == "backoff":
+            return True  # it waits in slices
+        if (sock := self.socket) is None or self.phase in ("connect", "tls"):
+            return False
+        # Through a descriptor of its own, since a gevent socket belongs to the program's thread.
+        with suppress(OSError), closing(SocketType(fileno=dup(sock.fileno()))) as twin:
+            twin.shutdown(SHUT_RDWR)
+        return True
 
-    async def _atrace(self, event: str, info: dict[str, Any]) -> None:
-        if (theirs := self._trace(event, info)) is not None:
-            await theirs
+    def check(self) -> None:
+        """Raises `Expired` if there is no more waiting to be done."""
+        if self.stopped or (self.deadlines is not None and self.deadlines.nearest()[0] <= 0):
+            raise Expired
 
-    def responded(self, response: Any) -> None:
-        self.phase, self.status, self.busy = "body", response.status_code, False
-        self.refused = is_refusal(self.status)
+    def responded(self, status: int, headers: Any, decoders: Any) -> None:
+        """`decoders` is the module that will unpack the body."""
+        self.phase, self.status, self.busy = "body", status, False
         with guarded("reading a response's headers"):
-            self._has_content = sieve(self.library, response.headers, model=self.target.model)
-            self.pause = retry_after(response.headers) if self.refused else 0.0
+            seen = {"content-type": headers.get("content-type", "")} if self.unpacked else headers
+            self._sieve = sieve(decoders, seen, model=self.target.model and status < 300)
+            self.pause = retry_after(headers) if self.refused else 0.0
 
-    def saw(self, chunk: bytes) -> None:
+    def saw(self, chunk: bytes) -> bool:
+        """Take note of a chunk of the body. True if it brings real content."""
         self.burst_until = 0.0
         try:
-            if not self._has_content(chunk):
-                self.keep_alives += 1
-                return
+            found = self._sieve(chunk)
         except Exception as error:
             fault("reading a chunk", error)
-            self._has_content = bool
+            found, self._sieve = True, Sieve(model=False)
+        if self._sieve.error:
+            self.status, self.error_inside = self._sieve.error, True
+        if not found:
+            self.keep_alives += 1
+            return False
         self.pieces += 1
         self.keep_alives = 0
         self.quiet_since = self.clock()
         if self.deadlines is not None:
             self.deadlines.content()
-        self._report(chunk)
-        between_events = type(self._has_content) is Events and chunk.endswith(EVENT_ENDS)
-        if between_events and self.pieces > COMPARED_CHUNKS:
-            self.burst_until = time.monotonic() + BURST
+        return True
 
-    def ended(self) -> None:
-        if not self.pieces and not self.keep_alives:
-            self._report(b"")  # an empty reply, such as a 204, is an answer too
+    def begin_burst(self, chunk: bytes) -> None:
+        if type(self._sieve) is ServerSentEvents and chunk.endswith(EVENT_ENDS):
+            self.burst_until = monotonic() + BURST
 
-    def _report(self, chunk: bytes) -> None:
-        if self.step is not None and self.step.closed:
-            self.join(current())
-        step, traffic = self.step, self.traffic
-        if step is None or traffic is None or self.refused:
-            return
-        if self.pieces <= COMPARED_CHUNKS:
-            self._mark = hash((self._mark, chunk))
-            if not traffic.answered(self, self._mark):
-                step.alive = self.clock()  # the same answer to the same question is polling
-                return
-        step.streamed()
+    def is_in_burst(self, chunk: bytes) -> bool:
+        """Whether a chunk is whole events, right after real content, with no error among them."""
+        return (
+            monotonic() < self.burst_until and chunk.endswith(EVENT_ENDS) and b"rror" not in chunk
+        )

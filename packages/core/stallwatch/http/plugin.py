@@ -1,29 +1,40 @@
-"""Reaches every httpx and httpx2 client, also those that a framework builds out of sight."""
+"""Reaches every client of each HTTP library, also those that a framework builds out of sight."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-import wrapt
-
-from stallwatch.cpython.patches import Patch, replaced
+from stallwatch.cpython.patches import LibraryPatch
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.engine.hooks import hookimpl
 from stallwatch.http import refusals
-from stallwatch.model.guard import guarded
+from stallwatch.tracking.steps import Step
 
-LIBRARIES = ("httpx", "httpx2")
+# A library -> our module for it, which is loaded only if the program uses that library.
+_CLIENTS = {
+    "httpx": "httpx",
+    "httpx2": "httpx",
+    "httpcore": "httpcore",
+    "httpcore2": "httpcore",
+    "aiohttp": "aiohttp",
+    "urllib3": "urllib3",
+}
 
-_patched: dict[object, ExitStack] | None = None  # by library, while the patch is held
+
+def _patched(name: str, library: Any) -> Any:
+    return import_module(f"stallwatch.http.clients.{_CLIENTS[name]}").patched(library)
+
+
+PATCHES = {name: LibraryPatch(name, partial(_patched, name)) for name in _CLIENTS}
 
 
 @hookimpl
 def stallwatch_prepare(engine: object) -> None:
-    _transports.hold(engine)
+    for patch in PATCHES.values():
+        patch.hold(engine)
 
 
 @hookimpl
@@ -31,38 +42,6 @@ def stallwatch_detect(scene: Scene) -> Iterator[Finding]:
     return refusals.findings(scene)
 
 
-@contextmanager
-def _patching() -> Iterator[None]:
-    global _patched
-    patched: dict[object, ExitStack] = {}
-    _patched = patched
-    _follow_imports()
-    for library in filter(None, map(sys.modules.get, LIBRARIES)):
-        _patch(library)
-    yield
-    _patched = None
-    for undo in patched.values():
-        undo.close()
-
-
-_transports = Patch(_patching)
-
-
-@cache
-def _follow_imports() -> None:
-    for name in LIBRARIES:
-        wrapt.register_post_import_hook(_patch, name)
-
-
-def _patch(library: Any) -> None:
-    if _patched is None or library in _patched:  # httpx2 can stand in for httpx, under both names
-        return
-    with guarded(f"watching {library.__name__}"):
-        from stallwatch.http.transport import async_handler, handler
-
-        undo = _patched[library] = ExitStack()
-        for kind, name, wrap in (
-            (library.HTTPTransport, "handle_request", handler),
-            (library.AsyncHTTPTransport, "handle_async_request", async_handler),
-        ):
-            undo.enter_context(replaced(kind, name, wrap(library, getattr(kind, name))))
+@hookimpl
+def stallwatch_opened(steps: Sequence[Step]) -> None:
+    refusals.note_incident(steps)

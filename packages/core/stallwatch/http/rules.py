@@ -5,14 +5,11 @@ from __future__ import annotations
 import copy
 import random
 import weakref
-from typing import TYPE_CHECKING
 
+from stallwatch.engine.engine import Engine
 from stallwatch.http.breaker import Breakers
-from stallwatch.http.headers import Target
+from stallwatch.http.target import Target
 from stallwatch.model.http_limits import HttpLimits
-
-if TYPE_CHECKING:
-    from stallwatch.engine.engine import Engine
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 8.0
 MAX_PAUSE = 120.0  # a longer Retry-After ends the call, as it does in the openai SDK
@@ -25,13 +22,14 @@ class Rules:
 
     def __init__(self, limits: HttpLimits) -> None:
         self._limits, self._explicit = limits, False
+        self.engine: Engine | None = None  # reports on the breakers, in place of a step's own
         self._for_others = limits.without_defaults()
         self.breakers = Breakers(limits.breaker_failures or 0, limits.breaker_cooldown)
 
-    def for_one_client(self) -> Rules:
+    def for_one_client(self, engine: Engine | None) -> Rules:
         """The same breakers, and the defaults for all requests, since the user chose the client."""
         rules = copy.copy(self)
-        rules._explicit, rules._for_others = True, self._limits
+        rules._explicit, rules._for_others, rules.engine = True, self._limits, engine
         return rules
 
     def limits_for(self, target: Target) -> HttpLimits | None:
@@ -40,8 +38,7 @@ class Rules:
         return self._limits if target.model else self._for_others
 
     def may_resend(self, target: Target) -> bool:
-        harmless = target.generates or target.reads or (self._explicit and target.model_path)
-        return harmless and target.replayable
+        return target.is_safe_to_repeat(trust_path=self._explicit)
 
 
 _by_engine: weakref.WeakKeyDictionary[Engine, Rules] = weakref.WeakKeyDictionary()

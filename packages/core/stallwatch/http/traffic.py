@@ -1,33 +1,34 @@
-"""A step's HTTP: its open requests, the refusals that it has met and the pause that it is in."""
+"""All that HTTP keeps for one step: its open requests, its refusals and the pause that it is in."""
 
 from __future__ import annotations
 
+import asyncio
 import threading
-from asyncio import _get_running_loop, current_task
 from collections import deque
-from typing import TYPE_CHECKING
 
+from stallwatch.cpython.frames import is_users
+from stallwatch.cpython.threads import monotonic
 from stallwatch.http import wording
-from stallwatch.http.refusals import Streak
+from stallwatch.http.calls import Call, Key
+from stallwatch.http.exchange import Exchange
+from stallwatch.http.streaks import Streak
+from stallwatch.model.fields import Explanation
 from stallwatch.tracking.steps import Step
-
-if TYPE_CHECKING:
-    from stallwatch.http.calls import Call
-    from stallwatch.http.exchange import Exchange
 
 RECENT_ANSWERS = 64
 MAX_FAILED_CALLS = 64  # kept for the framework's retries; past this the oldest is forgotten
+REMEMBERED = 60.0  # seconds after a failure in which a framework's retry belongs to the same call
 
 
 class Traffic:
-    """The `Activity` of a step."""
+    """The `Activity` of a step. It is made at the step's first request."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
         self.exchanges: dict[Exchange, None] = {}
         self.streak: Streak | None = None
         self.last_call: Call | None = None  # the latest that failed here
-        self.failed_calls: dict[int, Call] = {}  # by their mark
+        self.failed_calls: dict[Key, Call] = {}
         self._answers: deque[int] = deque(maxlen=RECENT_ANSWERS)
         self._pause: tuple[float, int, int] | None = None  # its end, who waits, for which request
 
@@ -53,7 +54,7 @@ class Traffic:
         # A model step may go on with a client that we can't see.
         return self.step.kind == "model" and self.streak is None
 
-    def describe(self, now: float) -> tuple[str, str] | None:
+    def describe(self, now: float) -> Explanation | None:
         waited, streak = self._waited_on(), self.streak
         if streak is not None and streak.is_current(now):
             return wording.refusals(streak, now)
@@ -61,16 +62,12 @@ class Traffic:
             return None
         return wording.wait(min(waited, key=lambda e: e.quiet_since), len(waited) - 1, now)
 
-    def abort(self) -> None:
-        from stallwatch.cpython.frames import stack_of, top_frames
-        from stallwatch.stacks.sockets import shut, socket_near
-
-        for exchange in self._waited_on():
-            exchange.aborted = True
-            frames = stack_of(top_frames().get(exchange.thread))
-            inside = [f for f in frames if f.f_globals.get("__name__", "").startswith(_SOCKETS)]
-            if (sock := socket_near(inside)) is not None and exchange.busy:
-                shut(sock)
+    def abort(self) -> bool:
+        """End the requests that threads wait on. True if they will all raise the step's stop."""
+        waited = [
+            each for each in self._waited_on() if each.blocking and not each.target.subscribes
+        ]
+        return bool(waited) and all([exchange.stop() for exchange in waited])  # noqa: C419
 
     def failed(self, error: BaseException) -> None:
         """Keep the failed call for a framework that comes to repeat it, here or in a fresh step."""
@@ -78,29 +75,24 @@ class Traffic:
         if call is not None and keeper is not None and isinstance(error, Exception):
             call.raised = error
             calls = Traffic.of(keeper).failed_calls
-            calls[call.target.mark] = call
-            for mark in list(calls)[:-MAX_FAILED_CALLS]:
-                calls.pop(mark, None)
+            calls[call.key] = call
+            for key in list(calls)[:-MAX_FAILED_CALLS]:
+                calls.pop(key, None)
 
     def asking(self, exchange: Exchange) -> None:
         """A new request shows that whoever was asked to pause has stopped waiting."""
         for step in self.step.lineage():
             if isinstance(traffic := step.io, Traffic) and (pause := traffic._pause):
-                until, actor, mark = pause
-                if actor == _actor() or mark == exchange.target.mark:
-                    traffic._end_pause(until)
+                until, actor, fingerprint = pause
+                if actor == _actor() or fingerprint == exchange.target.fingerprint:
+                    traffic._pause = None
+                    step.end_excuse(until)
 
-    def _end_pause(self, until: float) -> None:
-        step, self._pause = self.step, None
-        if step.excused == until:
-            step.excused = min(until, step.run.clock())
-            step.run.look_by(step.excused + step.run.settle)
-
-    def answered(self, exchange: Exchange, mark: int) -> bool:
+    def answered(self, exchange: Exchange, fingerprint: int) -> bool:
         """Note the start of a good answer. False if this step has had the very same one before."""
-        if mark in self._answers:
+        if fingerprint in self._answers:
             return False
-        self._answers.append(mark)
+        self._answers.append(fingerprint)
         self.last_call = None
         if exchange.target.model and isinstance(whole := self.step.run.io, Traffic):
             whole._end_streak()
@@ -138,12 +130,27 @@ class Traffic:
         if exchange.pause:
             step.excuse(exchange.pause)
             if step.excused > before:
-                self._pause = step.excused, _actor(), exchange.target.mark
+                self._pause = step.excused, _actor(), exchange.target.fingerprint
 
 
-_SOCKETS = ("httpcore", "socket", "ssl")
+def retried_by_framework(key: Key, step: Step) -> Call | None:
+    """The failed call that this request repeats. Once the user's own code has caught the error,
+    the same request is a new call."""
+    call = step.io.last_call if step.kind == "model" and isinstance(step.io, Traffic) else None
+    for each in step.lineage():
+        if call is None and isinstance(each.io, Traffic):
+            failed = each.io.failed_calls.pop(key, None)
+            call = failed if failed and not _caught_by_user(failed.raised) else None
+    return call if call and call.key == key and monotonic() < call.failed_at + REMEMBERED else None
+
+
+def _caught_by_user(error: Exception | None) -> bool:
+    """A traceback starts at the frame that caught the error."""
+    return error is None or error.__traceback__ is None or is_users(error.__traceback__.tb_frame)
 
 
 def _actor() -> int:
-    loop = _get_running_loop()
-    return threading.get_ident() if loop is None else id(current_task(loop))
+    try:
+        return id(asyncio.current_task())
+    except RuntimeError:
+        return threading.get_ident()

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from math import inf
 
+from stallwatch.http.exchange import Exchange
+from stallwatch.http.streaks import Streak
 from stallwatch.model.durations import spoken
+from stallwatch.model.fields import Explanation
 from stallwatch.model.guard import guarded
 from stallwatch.tracking.tree import label
-
-if TYPE_CHECKING:
-    from stallwatch.http.exchange import Exchange
-    from stallwatch.http.refusals import Streak
 
 UNREAD = 0.5  # a stream that has been left alone for this long is not being read
 MAX_NAMED = 3
@@ -24,7 +23,7 @@ _PHASES = {
     "pool": (
         "waiting for a free connection in the pool for {}",
         "pool",
-        "raise the client's max_connections, or run fewer calls at once",
+        "raise the client's limit of connections, or run fewer calls at once",
     ),
     "connect": (
         "still connecting after {}",
@@ -44,17 +43,17 @@ _PHASES = {
     "reply": (
         "connected, waiting for a reply for {}",
         "read",
-        f"a timeout on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
+        f"{{}} on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
     ),
     "headers": (
         "connected, the headers came but no reply body for {}",
         "read",
-        f"a timeout on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
+        f"{{}} on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
     ),
     "body": (
         "stopped mid-body, with no more content for {}",
         "read",
-        f"a timeout on the client, Watchdog(http=HttpLimits(idle=60)), or {_RETRY}",
+        f"{{}} on the client, Watchdog(http=HttpLimits(idle=60)), or {_RETRY}",
     ),
     "keep-alives": (
         "connected, keep-alives only for {}",
@@ -80,41 +79,49 @@ def state(exchange: Exchange, now: float) -> str:
     return text + _pool(exchange, now)[0] if phase == "pool" else text
 
 
-def wait(exchange: Exchange, others: int, now: float) -> tuple[str, str]:
-    """An incident's detail and advice."""
+def wait(exchange: Exchange, others: int, now: float) -> Explanation:
     phase = _phase(exchange)
     _, name, advice = _PHASES[phase]
     timeouts = []
     if (own := exchange.timeouts.get(name)) is not None:
         futile = ", but each keep-alive resets it" if phase == "keep-alives" else ""
         timeouts.append(f"the {name} timeout is {spoken(own)}{futile}")
-    if exchange.deadlines is not None and (near := exchange.deadlines.nearest())[0] < float("inf"):
+    if total := exchange.timeouts.get("total"):
+        timeouts.append(f"the total timeout is {spoken(total)}")
+    advice = advice.format("a shorter timeout" if timeouts else "a timeout")
+    if exchange.deadlines is not None and (near := exchange.deadlines.nearest())[0] < inf:
         timeouts.append(f"the {near[1]} deadline is in {spoken(near[0])}")
+        if phase != "pool":
+            advice = f"check the server; a shorter HttpLimits({near[1]}=) ends this wait sooner"
     if phase == "pool" and _pool(exchange, now)[1]:
         advice = _LEAK
     detail = f"{exchange.target}: {state(exchange, now)}; attempt {exchange.attempt}, and "
     detail += " and ".join(timeouts) or "no timeout is set"
-    return detail + (f" (the longest of {others + 1} requests)" if others else ""), advice
+    detail += f" (the longest of {others + 1} requests)" if others else ""
+    reason = "http_reply" if exchange.phase in ("reply", "body") else f"http_{phase}"
+    return Explanation(detail, advice, reason, exchange.target.host, "http")
 
 
-def refusals(streak: Streak, now: float) -> tuple[str, str]:
+def refusals(streak: Streak, now: float) -> Explanation:
     streak = streak.within or streak
     asked = f", Retry-After {spoken(streak.pause)}" if streak.pause else ""
     how = f"again and again for {spoken(now - streak.since)}" if streak.rounds > 1 else "once"
     attempt = max(streak.attempt, streak.rounds)
     detail = f"{streak.request}: refused {how} ({streak.reason}{asked}); attempt {attempt}"
-    if streak.reason == "HTTP 429":
-        return detail, "check your quota with the provider, or run fewer calls at once"
-    return detail, "check the provider's status; Watchdog(http=HttpLimits()) limits the retries"
+    advice = "check the provider's status"
+    if streak.status == 429:
+        advice = "check your quota with the provider, or run fewer calls at once"
+    elif streak.owner.run.host.settings.http is None:
+        advice += "; Watchdog(http=HttpLimits()) limits the retries"
+    return Explanation(detail, advice, "http_refused", streak.host, "http")
 
 
 def _pool(exchange: Exchange, now: float) -> tuple[str, bool]:
     """Who holds the pool's connections, and whether they have leaked."""
-    from stallwatch.http.exchange import KEY
-
+    if exchange.pool_holders is None:
+        return "", False
     with guarded("reading the connection pool"):
-        requests = [each for each in list(exchange.pool._requests) if each.connection is not None]
-        holders = [each.request.extensions.get(KEY) for each in requests]
+        holders = exchange.pool_holders()
         leaked = [h for h in holders if h and not h.busy and now - h.quiet_since >= UNREAD]
         held = f"{len(holders)} connection{'s' * (len(holders) != 1)}"
         if leaked:

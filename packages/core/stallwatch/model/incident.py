@@ -4,20 +4,9 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
 from stallwatch.model.fields import IncidentFields
 from stallwatch.model.text import message
-
-
-class Explanation(NamedTuple):
-    """What a step waits for, told by the code that knows it better than a stack does."""
-
-    detail: str
-    advice: str
-    reason: str = ""
-    peer: str | None = None
-    kind: str = ""
 
 
 @dataclass(frozen=True)

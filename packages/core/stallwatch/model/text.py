@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 
 from stallwatch.model.durations import spoken
@@ -10,8 +9,6 @@ from stallwatch.model.fields import Culprit, IncidentFields
 
 MAX_GROUPS = 5
 MAX_NAMES = 6
-
-_TIME_OR_ATTEMPT = re.compile(r"\b\d+(\.\ds|m \d\ds|h \d\dm)\b|(?<=attempt )\d+")
 
 
 def message(incident: IncidentFields) -> str:
@@ -71,7 +68,7 @@ def likeness(culprit: Culprit) -> tuple[str | None, ...]:
     """What culprits of one cause have in common, in one run or across many."""
     if culprit.reason:  # the detail has times and counts in it
         return culprit.blocked_on, culprit.where, culprit.peer, culprit.reason
-    return culprit.blocked_on, culprit.where, None, _TIME_OR_ATTEMPT.sub("", culprit.detail)
+    return culprit.blocked_on, culprit.where, None, culprit.detail
 
 
 def _progress(incident: IncidentFields) -> str:
