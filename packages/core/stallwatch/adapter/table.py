@@ -22,6 +22,7 @@ from stallwatch.adapter.seams import Seams, Wrapper, find, for_each_subclass, wr
 from stallwatch.adapter.specs import Shape, Spec
 from stallwatch.cpython.frames import count_as_ours
 from stallwatch.cpython.loading import after_import, is_installed
+from stallwatch.integrations import mcp
 from stallwatch.model.errors import StallError
 from stallwatch.model.guard import guarded, warn_once
 from stallwatch.tracking.calls import Framework
@@ -82,6 +83,7 @@ class Adapter(Seams):
         self._attached = 0  # how many of them
         self._privates: dict[str, str] = {}
         self._lock = threading.Lock()
+        mcp.sessions.hold(self)
         if package:
             count_as_ours(package)
 
