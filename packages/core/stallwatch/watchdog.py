@@ -25,6 +25,7 @@ from stallwatch.engine.default import default
 from stallwatch.engine.engine import Engine
 from stallwatch.engine.plugins import on_import
 from stallwatch.http import plugin as http
+from stallwatch.integrations import mcp
 from stallwatch.model.durations import Duration
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import warn_once
@@ -168,7 +169,7 @@ def built_in(
     if settings.incident_log:
         yield jsonl.IncidentLog(settings.incident_log)
     yield from channels.plugins(settings)
-    yield http
+    yield from (http, mcp)
     if settings.store:
         from stallwatch.store.plugin import SharedState
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stallwatch.model.errors import StallError
+from stallwatch.model.fields import Explanation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,6 @@ class Call:
         """Whether nothing is left that could ever end this call. None if it can't tell."""
         return None
 
-    def explain(self) -> tuple[str, str] | None:
+    def explain(self) -> Explanation | tuple[str, str] | None:
         """The detail and the advice for a step that waits in this call, if the adapter knows."""
         return None
