@@ -36,7 +36,7 @@ sys.exit(7)
 
 
 def outcome(folder, *command):
-    env = {**os.environ, "XDG_STATE_HOME": str(folder)}
+    env = {**os.environ, "XDG_STATE_HOME": str(folder), "TMPDIR": str(folder)}
     done = subprocess.run(
         command, cwd=folder, env=env, input="typed", capture_output=True, text=True, timeout=60
     )
