@@ -79,7 +79,7 @@ def test_identical_functional_tasks_that_run_side_by_side_are_siblings(dog):
     poll = entrypoint()(
         lambda question: [job.result() for job in [vote(question) for _ in range(40)]]
     )
-    assert poll.invoke("q", config(dog, max_concurrency=2)) == ["yes"] * 40
+    assert poll.invoke("q", config(dog, max_concurrency=3)) == ["yes"] * 40
 
 
 def flaky_tool(failures):
