@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from stallwatch.model.ids import matches
 from stallwatch.model.incident import Incident
 from stallwatch.report import terminal
 from stallwatch.report.log import Entry, Log, Shown, totals
@@ -21,7 +22,11 @@ from stallwatch.report.log import Entry, Log, Shown, totals
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write one self-contained page, with wait graphs, timelines and stacks.",
 )
-@click.option("--run", metavar="RUN", help="Only the incidents of runs with this name or id.")
+@click.option(
+    "--run",
+    metavar="RUN",
+    help="Only the incidents of runs with this name or id, such as a thread_id.",
+)
 @click.option("--id", "id_", metavar="ID", help="Only the incident whose id starts like this.")
 @click.option("--unresolved", is_flag=True, help="Only incidents that have not resolved.")
 @click.option("--stacks", is_flag=True, help="Print stacks too. Your own frames are marked with >.")
@@ -46,6 +51,7 @@ def command(
 
     def wanted(incident: Incident) -> bool:
         in_run = run is None or run.strip() in (incident.run, incident.run_id)
+        in_run = in_run or matches(run or "", incident.ids)
         return in_run and incident.id.startswith(start)
 
     def read(show: Callable[[Incident], Shown]) -> tuple[list[Entry[Shown]], list[str]]:

@@ -42,11 +42,13 @@ def undiagnosed(finding: Finding) -> Incident:
     culprits = list(finding.culprits[:MAX_CULPRITS]) or [
         Culprit(path_of(step)) for step in finding.steps[:MAX_CULPRITS]
     ]
+    around = [each for step in [*finding.steps, *finding.victims][:1] for each in step.lineage()]
     total = len(finding.culprits or finding.threads or finding.steps)
     return Incident(
         kind=finding.kind,
         run=plain(finding.run.name if finding.run else PurePath(sys.argv[0]).name),
         run_id=plain(finding.run.id) if finding.run else None,
+        ids=finding.run.known_by(around) if finding.run else {},
         urgency=finding.priority,
         summary=plain(finding.summary, 2000),
         cycle=list(finding.cycle[:MAX_CYCLE]),

@@ -76,6 +76,7 @@ def _name(incident: Incident) -> str:
 def _facts(incident: Incident) -> dict[str, Any]:
     names = ("id", "kind", "status", "run", "run_id", "summary", "cycle", "quiet_for", "outcome")
     facts = {name: getattr(incident, name) for name in names}
+    facts |= {f"ids.{key}": value for key, value in incident.ids.items()}
     for culprit in incident.culprits[:1]:
         facts |= {
             name: getattr(culprit, name) for name in ("path", "blocked_on", "where", "detail")

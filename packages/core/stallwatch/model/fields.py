@@ -58,6 +58,7 @@ class IncidentFields:
     at: float = field(default_factory=time.time)  # when it got this status
     run: str
     run_id: str | None = None
+    ids: dict[str, str] = field(default_factory=dict)  # those that find its conversation again
     pid: int = field(default_factory=os.getpid)
     summary: str
     cycle: list[str] = field(default_factory=list)

@@ -6,6 +6,7 @@ from collections import Counter
 
 from stallwatch.model.durations import spoken
 from stallwatch.model.fields import Culprit, IncidentFields
+from stallwatch.model.ids import listed
 
 MAX_GROUPS = 5
 MAX_NAMES = 6
@@ -44,6 +45,8 @@ def body(incident: IncidentFields) -> list[str]:
     lines = [incident.outcome, *done, incident.summary] if incident.recovery_failed else done
     if incident.run_id is not None:
         lines.append(_progress(incident))
+    if incident.ids:
+        lines.append(f"Ids: {listed(incident.ids)}")
     if incident.chain and " → ".join(incident.chain) not in incident.summary:
         lines.append(f"Waiting: {' → '.join(incident.chain)}")
     groups = grouped(incident.culprits)
