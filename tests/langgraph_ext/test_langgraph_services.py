@@ -1,7 +1,6 @@
 """Checkpointers, stores, retry policies, ids and pickling."""
 
 import asyncio
-import json
 import pickle
 import threading
 import time
@@ -10,8 +9,8 @@ from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.language_models import FakeListChatModel, GenericFakeChatModel
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_store
@@ -56,7 +55,9 @@ def test_a_stuck_checkpointer_is_named(dog, mode, method, name):
     stuck = threading.Event()
 
     def once(self, *args):
-        return getattr(InMemorySaver, method)(self, *args) if stuck.is_set() else stuck.set() or hang()
+        return (
+            getattr(InMemorySaver, method)(self, *args) if stuck.is_set() else stuck.set() or hang()
+        )
 
     async def aonce(self, *args):
         return once(self, *args) if stuck.is_set() else stuck.set() or await ahang()
@@ -77,7 +78,9 @@ def test_a_stuck_store_is_named_below_its_node_and_its_keys_stay_private(dog):
 
 
 def test_saving_is_not_counted_among_the_finished_steps(dog):
-    graph = line_of(State, ("a", lambda _: {}), ("b", lambda _: hang()), checkpointer=InMemorySaver())
+    graph = line_of(
+        State, ("a", lambda _: {}), ("b", lambda _: hang()), checkpointer=InMemorySaver()
+    )
     incident = aborted(graph, config(dog, configurable={"thread_id": "1"}))
     assert (incident.steps_completed, incident.last_step) == (1, "a")
 
@@ -127,7 +130,7 @@ def test_an_incident_has_the_conversations_ids_and_only_the_chosen_metadata(dog,
 
 
 def test_in_a_run_of_many_conversations_the_stuck_one_is_named(dog):
-    graph = line_of(State, ("node", lambda state: state["text"] == "b" and hang() or {}))
+    graph = line_of(State, ("node", lambda state: (state["text"] == "b" and hang()) or {}))
     with pytest.raises(StallError) as stopped, dog.run("nightly", ids={"batch": 7}):  # noqa: PT012
         for thread in "abc":
             graph.invoke({"text": thread}, {"configurable": {"thread_id": thread}})
