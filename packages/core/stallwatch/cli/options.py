@@ -16,7 +16,7 @@ Command = Callable[..., Any]
 # Only for the help. A setting that isn't here has its flag too.
 _FLAGS: dict[str, tuple[str, str]] = {
     "stall_after": ("TIME", "Alert when a run makes no progress this long: 90s, 5m. Default: 5m."),
-    "silent_after": ("TIME", "Alert when one step is silent this long. Default: --stall-after."),
+    "silent_after": ("TIME", "Alert when one step is silent this long, or auto to learn that."),
     "human_limit": ("TIME", "Alert when a person is waited for this long. Default: never."),
     "budgets": ("JSON", 'How long named steps may be quiet: {"search": "20m"}.'),
     "on_stall": ("POLICY", "alert (the default), abort, retry, or a JSON table by step name."),

@@ -1,8 +1,9 @@
 """How long the steps of each name are usually quiet, and the limit that follows from it.
 
-A name's limit is three times the longest quiet spell of its last 500 or so steps, once 20 of them
+A name's limit is 3.5 times the longest quiet spell of its last 500 or so steps, once 20 of them
 have finished. A spell past that limit may have been a hang that came free, so one alone teaches
-nothing. When three come close together the step has become slower, and the shortest of them counts.
+nothing. It counts when such spells recur: twice for up to two times the limit, three times for up
+to three times, and so on. That is how a step that has become slower gets a longer limit.
 """
 
 from __future__ import annotations
@@ -12,11 +13,10 @@ from typing import NamedTuple
 
 from stallwatch.model.settings import SHORTEST_LEARNED
 
-MARGIN = 3.0
+MARGIN = 3.5
 MIN_STEPS = 20
 WINDOW = 500
 BATCH = 50  # steps that are remembered, and forgotten, together
-LATE_TO_COUNT = 3
 MAX_NAMES = 10_000
 
 
@@ -47,7 +47,7 @@ class Usual:
         self.shared = merged(shared)  # as the store last had it
         self.own: list[Batch] = []  # since then
         self._steps, self._longest = 0, 0.0  # the batch that is being filled
-        self._late: list[float] = []
+        self._late: list[tuple[float, int]] = []  # spells past the limit, and their age in batches
 
     @property
     def whole(self) -> Batch:
@@ -63,14 +63,13 @@ class Usual:
         self._steps += 1
         if self._steps >= BATCH:
             self.seal()
-            del self._late[:1]
+            self._late = [(spell, age + 1) for spell, age in self._late if age < WINDOW // BATCH]
 
     def add_spell(self, seconds: float) -> None:
         if seconds > SHORTEST_LEARNED and (limit := self.limit) is not None and seconds > limit:
-            self._late = late = [*(each for each in self._late if each > limit), seconds]
-            if len(late) < LATE_TO_COUNT:
-                return
-            seconds = min(late)
+            self._late = [*self._late[-BATCH:], (seconds, 0)]
+            late = sorted((spell for spell, _ in self._late if spell > limit), reverse=True)
+            seconds = next((spell for n, spell in enumerate(late, 1) if spell <= n * limit), 0.0)
         if seconds > self._longest:
             self._longest = seconds
 
