@@ -219,7 +219,7 @@ async def test_the_programs_own_cancellation_is_not_turned_into_a_retry(watch):
 
 
 async def test_a_task_that_ignores_cancellation_is_escalated(watch, monkeypatch):
-    monkeypatch.setattr("stallwatch.recovery.stopping.CLEAN_UP", 0.1)
+    monkeypatch.setattr("stallwatch.recovery.interrupts.CLEAN_UP", 0.1)
     dog = watch(stall_after=LIMIT, on_stall="abort")
 
     async def stubborn():
@@ -342,8 +342,11 @@ def test_ctrl_c_and_the_programs_signal_handlers_still_work(watch):
 
 
 @pytest.mark.parametrize("waiting", ["blocked", "busy"])
-def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(watch, waiting):
+def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(
+    watch, waiting, monkeypatch
+):
     """Stops a step from outside at about the moment that it finishes, 1,000 times."""
+    monkeypatch.setattr("stallwatch.stacks.snapshot.SECOND_GLANCE", 0)
     dice, steps, outcomes = random.Random(7), queue.SimpleQueue(), []
     dog = watch(clock=time.monotonic, on_stall=Recover(fallback=lambda *_: "replaced"))
 

@@ -30,7 +30,7 @@ def test_the_environment_fills_in_what_arguments_leave_out(monkeypatch):
     assert (settings.stall_after, settings.silent_after, settings.store) == (300, 20, None)
     assert settings.budgets == {"train": 3600}
     assert settings.on_stall.default == Recover(retries=3)
-    assert settings.on_stall.by_name == {"charge": Recover()}
+    assert settings.on_stall.table == {"charge": Recover()}
 
 
 @pytest.mark.parametrize(

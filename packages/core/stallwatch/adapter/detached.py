@@ -48,9 +48,9 @@ class OpenEndedRun(Call):
     def release(self) -> None:
         self.holds -= 1
         if not self.holds and not (run := self.run).closed:
-            if (order := run.order) is not None and run in order.struck:
+            if run.interrupted:
                 run.failed = True
-                if not self.raised and isinstance(error := order.error(run), StallError):
+                if not self.raised and isinstance(error := run.stop_error(), StallError):
                     self.on_abort(error)
             run.close()
 
@@ -87,7 +87,7 @@ class DetachedStep(Step):
         """
         step: Step = self
         while (parent := step.parent) is not None and parent.parent is not None:
-            if parent.closed and not (parent.order and parent.order.fired):
+            if parent.closed and not parent.stopped:
                 step.parent = parent.parent
             elif step is self:
                 step = parent

@@ -236,7 +236,7 @@ def next_try(step: Step, error: BaseException, pause: float = 0.0) -> None:
     start_over(step)
     if step.io is not None:
         step.io.failed(error)
-    if step.parent is not None and step.order is None and step.run.order is None:
+    if step.parent is not None and not step.stopping and not step.run.stopping:
         finished = _Try(step.name, step.parent, step.kind, step.agent).open()
         finished.started = max(step.started, step.excused)
         finished.close(error)

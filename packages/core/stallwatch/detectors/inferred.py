@@ -66,7 +66,7 @@ class InferredDeadlocks:
         stacks = scene.brief_stacks
         for step in tree.leaves:
             # A cycle with an undeclared wait in it is found from the step that has that wait.
-            if step.case or step.order or step.parked or step.pauses or step in tree.waits:
+            if step.case or step.stopping or step.parked or step.pauses or step in tree.waits:
                 continue
             key = id(step), step.alive
             if (due := before.get(key, step.alive + QUIET)) <= scene.now and not stacks.is_spent:

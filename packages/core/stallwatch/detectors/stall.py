@@ -61,7 +61,7 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
         remote = bool(run.elsewhere) and (
             step is run or any(name in run.elsewhere for name in tree.absent(step))
         )
-        if not step.reported and step.order is None and excused < inf and not remote:
+        if not step.reported and not step.stopping and excused < inf and not remote:
             silent[step] = alive + (budget or settings.silent_after)
     return silent, stalled
 

@@ -17,8 +17,8 @@ from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
 from stallwatch.model.text import likeness
 from stallwatch.recovery import plans
-from stallwatch.recovery.orders import Order
-from stallwatch.recovery.stopping import Stopper
+from stallwatch.recovery.stopper import Stopper
+from stallwatch.recovery.stops import Status, Stop, is_aborted
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run
 
@@ -44,7 +44,7 @@ class Case:
         self._clock, self._publish, self._opened = clock, publish, clock()
         self.findings: list[Finding] = []
         self.untreated: list[Finding] = []
-        self.orders: list[Order] = []
+        self.stops: list[Stop] = []
         self.actions: list[str] = []
         self.escalated = False
 
@@ -64,10 +64,6 @@ class Case:
     def note(self, action: str) -> None:
         if len(self.actions) < MAX_ACTIONS:
             self.actions.append(action)
-
-    def retract(self, action: str) -> None:
-        if action in self.actions:
-            self.actions.remove(action)
 
     def escalate(self, why: str) -> None:
         """Recovery has not settled it."""
@@ -94,20 +90,24 @@ class Case:
         )
 
     def is_over(self) -> bool:
-        if orders := [order for order in self.orders if not order.withdrawn]:
-            treated = {step for order in orders for step in order.members}
+        if stops := [stop for stop in self.stops if stop.status is not Status.WITHDRAWN]:
+            treated = {step for stop in stops for step in list(stop.members)}
             rest = (
                 f for f in self.findings if f.remedy == "each" and not treated.issuperset(f.steps)
             )
-            return all(order.is_done() for order in orders) and all(
+            return all(stop.is_done() for stop in stops) and all(
                 finding.over() or (self.run and self.run.closed) for finding in rest
             )
         return bool(self.run and self.run.closed) or all(each.over() for each in self.findings)
 
+    @property
+    def has_killed_the_run(self) -> bool:
+        return any(stop.has_killed_the_run for stop in self.stops)
+
     def outcome(self) -> str:
         if self.run is None:
             return "The threads have ended."
-        if any(order.plan == "abort" and order.struck for order in self.orders):
+        if self.has_killed_the_run:
             return "The run was stopped."
         return self.run.ending if self.run.closed else "Work has resumed."
 
@@ -129,7 +129,12 @@ class Cases:
 
     @property
     def pending(self) -> bool:
-        return bool(self.open or self._stopper.orders)
+        return bool(self.open or self._stopper.stops)
+
+    @property
+    def failed_recoveries(self) -> int:
+        """How many steps are still open although all has been tried to stop them."""
+        return self._stopper.failed
 
     def take(self, finding: Finding, scene: Scene) -> Case:
         """Open an incident for a finding, or add the finding to the incident that it belongs to."""
@@ -169,7 +174,7 @@ class Cases:
         return case
 
     def cancel(self, run: Run, scene: Scene) -> None:
-        if run.order is None or run.order.plan != "abort":
+        if not is_aborted(run):
             finding = _overview(
                 run, scene, "cancelled", f'Cancelled: "{plain(run.name)}" was told to stop'
             )
@@ -187,12 +192,12 @@ class Cases:
     def _plan(self, case: Case, scene: Scene) -> None:
         for finding in [each for each in case.untreated if each.ripe()]:
             case.untreated.remove(finding)
-            for order in plans.for_finding(case, finding, scene):
-                self._stopper.add(order)
+            for stop in plans.Planner(case, finding, scene).stops():
+                self._stopper.add(stop)
 
     def recover(self, scene: Scene) -> None:
         self.plan(scene)
-        if self._stopper.orders:
+        if self._stopper.stops:
             self._isolation.run("stopping a step", partial(self._stopper.advance, scene))
 
     def resolve(self, now: float) -> None:
@@ -215,7 +220,7 @@ def _close(case: Case, now: float) -> None:
             if step.case is case:
                 step.case = None
                 step.run.look_soon(now)
-    if any(order.plan == "abort" and order.struck for order in case.orders):
+    if case.has_killed_the_run:
         case.actions.append("raised StallError")
     if (run := case.run) is not None:
         run.cases = tuple(other for other in run.cases if other is not case)
@@ -241,7 +246,7 @@ def _same_cause(finding: Finding, incident: Incident) -> Case | None:
         return None
     around = {each for step in finding.steps for each in step.lineage()}
     for case in _cases_of(finding):
-        if any(order.restarted is not None and order.target in around for order in case.orders):
+        if any(stop.status is Status.ANSWERED and stop.target in around for stop in case.stops):
             return case
         if case.kind == finding.kind == "stall" and incident.culprits:
             known = set(map(likeness, case.incident.culprits))

@@ -23,13 +23,14 @@ from stallwatch.engine.isolation import Isolation
 from stallwatch.engine.learning import Learning
 from stallwatch.engine.plugins import Plugins, call, name_of
 from stallwatch.engine.scheduler import scheduler
-from stallwatch.model.guard import guarded
+from stallwatch.model.guard import fault, guarded
 from stallwatch.model.incident import Incident
 from stallwatch.model.libraries import LIBRARIES, Library
 from stallwatch.model.settings import Settings
-from stallwatch.recovery import interrupts
+from stallwatch.recovery import effects, preparing
+from stallwatch.recovery.names import UnmatchedNames
 from stallwatch.stacks import deaths, starters
-from stallwatch.tracking.steps import Run, current
+from stallwatch.tracking.steps import Run, Step, current
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
@@ -81,6 +82,9 @@ class Engine:
         self._delivery = Delivery(self.plugins)
         # Told of each run that closes, on the run's own thread. Too hot a path for pluggy.
         self.on_release: Callable[[Run], None] | None = None
+        self._names = UnmatchedNames(self.settings)
+        is_needed = self._names.left or self.settings.on_stall.retries
+        self.on_step_end: Callable[[Step], None] | None = self._note_end if is_needed else None
         self.on_first_run: Callable[[], None] | None = None
         self.busy_elsewhere = False  # for a monitor, whose runs are in other processes
         self._close_by = inf
@@ -93,7 +97,7 @@ class Engine:
         """Make the changes to the process that `close` takes back."""
         deaths.recording.hold(self)
         starters.recording.hold(self)
-        interrupts.prepare(self, recovering=self.settings.on_stall.recovers)
+        preparing.prepare(self)
         self.plugins.call("stallwatch_prepare", engine=self)
 
     def start(self) -> None:
@@ -112,6 +116,7 @@ class Engine:
     def close(self, timeout: float) -> None:
         if self._started:
             self._close_by = monotonic() + timeout
+            self._names.warn(list(self.runs))
             self.flush(timeout * (1 - STOP_SHARE))
             self._started = False
             if not self.runs:  # one that is still open stays watched
@@ -135,7 +140,7 @@ class Engine:
             with guarded("noting the first run"), setting_up():
                 on_first_run()
         if scheduler.note_run():
-            interrupts.prepare(self, recovering=False)
+            preparing.prepare(self)
 
     def release(self, run: Run) -> None:
         if not run.failed:
@@ -149,6 +154,14 @@ class Engine:
         if (on_release := self.on_release) is not None:
             with guarded("noting the end of a run"):
                 on_release(run)
+
+    def _note_end(self, step: Step) -> None:
+        try:
+            effects.note_end(self.settings.on_stall, step)
+            if self._names.left:
+                self._names.note(step)
+        except Exception as error:
+            fault("noting the end of a step", error)
 
     def note_progress(self, when: float) -> None:
         self._last_progress = max(self._last_progress, when)

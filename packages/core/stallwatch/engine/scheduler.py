@@ -11,13 +11,13 @@ from math import inf
 from typing import Protocol
 
 from stallwatch.cpython import processes
+from stallwatch.cpython.abandoning import release_abandoned
 from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.frames import stopped_in_debugger
 from stallwatch.cpython.threads import Lock, at_main_end, holding_exit, monotonic
 from stallwatch.engine.isolation import Isolation
 from stallwatch.engine.workers import Occasion, Worker, supervisor
 from stallwatch.model.guard import guarded
-from stallwatch.recovery import threads
 
 TICK = 0.1
 SLOW_TICK = 0.5  # while nothing is due, only to notice a suspension
@@ -183,7 +183,7 @@ class Scheduler:
 
     def _at_main_end(self) -> None:
         self._main_ended = monotonic()
-        threads.release_abandoned()
+        release_abandoned()
         self.wake()
 
     def _at_exit(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from stallwatch.model.incident import Incident
@@ -22,5 +24,30 @@ class StallError(RuntimeError):
         return StallError, (self.incident,)
 
 
+@cache
+def timing_out(kind: Any) -> type[StallError]:
+    """This kind of error, for a step that ends while its run may go on: a `TimeoutError` too."""
+    return type("StallTimeout", (kind, TimeoutError), {"__module__": __name__})
+
+
+class StepTimeout(TimeoutError):
+    """Raised from the wait that a step is stuck in, as if the wait had had a timeout."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(args or ["stallwatch has stopped this step"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepTimeout, self.args
+
+
 class Interrupted(BaseException):
-    """Unwinds one attempt at a step. Like KeyboardInterrupt, `except Exception` lets it pass."""
+    """Unwinds a step that went on after its timeout. `except Exception` lets it pass."""
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that it came on top of."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,15 +1,21 @@
-"""What to do about a stuck step."""
+"""What to do about a stuck step, and how the keys of `on_stall` and `budgets` pick steps.
+
+A key is the name of a step or an agent, or a kind of step as in "kind:tool". Either holds for the
+steps inside too. `on_stall` also takes a kind of incident, as in "incident:deadlock", and "*". They
+count in that order, and among names or kinds the innermost step's wins.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from stallwatch.model.errors import SettingError
 from stallwatch.model.incident import Incident
 
-EVERY_OTHER = "*"
+EVERY_OTHER, KIND, INCIDENT = "*", "kind:", "incident:"
+RECOVERABLE = ("stall", "deadlock", "livelock", "runaway")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,7 @@ class Recover:
 
     retries: int = 0
     fallback: Callable[[Incident, Any], Any] | None = None
+    tells_model: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if type(self.retries) is not int or self.retries < 0:
@@ -28,10 +35,66 @@ class Recover:
         if self.fallback is not None and not callable(self.fallback):
             raise SettingError(f"fallback: expected a callable, got {type(self.fallback).__name__}")
 
+    def retries_of(self, kind: str) -> int:
+        return self.retries
+
+
+class _NothingTwice(Recover):
+    """The policy "recover": only a model call is made again, and the model is told of a tool."""
+
+    tells_model = True
+
+    def retries_of(self, kind: str) -> int:
+        return self.retries if kind == "model" else 0
+
 
 Policy = Recover | str
 
-_BY_WORD = {"alert": None, "abort": Recover(), "retry": Recover(retries=1)}
+WORDS = {
+    "alert": None,
+    "abort": Recover(),
+    "retry": Recover(retries=1),
+    "recover": _NothingTwice(retries=1),
+}
+
+
+class Named(Protocol):
+    """A step, as far as a key can pick it."""
+
+    kind: str
+
+    @property
+    def own_names(self) -> tuple[str, ...]: ...
+    def ancestry(self) -> Iterator[Self]: ...
+
+
+S = TypeVar("S", bound=Named)
+
+
+def keys_of(step: Named) -> tuple[str, ...]:
+    return (*step.own_names, KIND + step.kind)
+
+
+def lookup(table: Mapping[str, object], step: S, *, by_kind: bool = True) -> tuple[str, S] | None:
+    """The key that holds for a step, and the step at or around it that the key means."""
+    around = list(step.ancestry()) if table else []
+    keys = [(name, each) for each in around for name in each.own_names]
+    keys += [(KIND + each.kind, each) for each in around if by_kind]
+    return next((found for found in keys if found[0] in table), None)
+
+
+def key_of(given: object, *, incidents: bool = False) -> str:
+    """A key as it is looked up. Only a step's own name has to be exact."""
+    if not isinstance(given, str):
+        raise ValueError(f"expected the name of a step as a key, got {given!r}")
+    prefix, colon, kind = (part.strip().lower() for part in given.partition(":"))
+    if prefix + colon not in (KIND, INCIDENT):
+        return given
+    if prefix + colon == INCIDENT and not incidents:
+        raise ValueError(f"{given!r}: expected a step's name, or a kind of step as in 'kind:tool'")
+    if prefix + colon == INCIDENT and kind not in RECOVERABLE:
+        raise ValueError(f"{given!r}: expected an incident of kind {', '.join(RECOVERABLE)}")
+    return prefix + colon + kind
 
 
 @dataclass(frozen=True)
@@ -39,27 +102,35 @@ class Policies:
     """The `on_stall` setting. None stands for "alert": do nothing but report."""
 
     default: Recover | None = None
-    by_name: Mapping[str, Recover | None] = field(default_factory=dict)
+    table: Mapping[str, Recover | None] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, value: object) -> Policies:
         if not isinstance(value, Mapping) or _is_recover(value):
             return cls(_policy(value))
-        by_name = {name: _policy(policy) for name, policy in value.items()}
-        return cls(by_name.pop(EVERY_OTHER, None), by_name)
+        table = {key_of(key, incidents=True): _policy(policy) for key, policy in value.items()}
+        return cls(table.pop(EVERY_OTHER, None), table)
+
+    by_name = property(lambda self: self.table)
 
     @property
     def recovers(self) -> bool:
-        return any((self.default, *self.by_name.values()))
+        return any((self.default, *self.table.values()))
 
-    def of(self, names: Iterable[str]) -> Recover | None:
-        """The policy of the first name that has one of its own."""
-        return next((self.by_name[name] for name in names if name in self.by_name), self.default)
+    @property
+    def retries(self) -> bool:
+        return any(policy and policy.retries for policy in (self.default, *self.table.values()))
 
-    def forbids_retry(self, names: Iterable[str]) -> bool:
-        """Whether a step of these names must not run twice, and so nothing around it either."""
-        own = next((name for name in names if name in self.by_name), None)
-        return own is not None and not getattr(self.by_name[own], "retries", 0)
+    def of(self, step: Named, kind: str = "stall", *, by_kind: bool = True) -> Recover | None:
+        """The policy for a step in an incident of this kind."""
+        found = lookup(self.table, step, by_kind=by_kind)
+        return self.table.get(found[0] if found else INCIDENT + kind, self.default)
+
+    def forbids_retry(self, step: Named) -> bool:
+        """Whether the step's own policy says that it must not run twice."""
+        own = next((key for key in keys_of(step) if key in self.table), None)
+        policy = None if own is None else self.table[own]
+        return own is not None and not (policy and policy.retries_of(step.kind))
 
 
 def _is_recover(table: Mapping[Any, Any]) -> bool:
@@ -71,6 +142,7 @@ def _policy(value: object) -> Recover | None:
         return value
     if isinstance(value, Mapping) and _is_recover(value):
         return Recover(**value)
-    if isinstance(value, str) and value.strip().lower() in _BY_WORD:
-        return _BY_WORD[value.strip().lower()]
-    raise ValueError(f'expected "alert", "abort", "retry" or Recover(...), got {value!r}')
+    if isinstance(value, str) and value.strip().lower() in WORDS:
+        return WORDS[value.strip().lower()]
+    words = ", ".join(f'"{word}"' for word in WORDS)
+    raise ValueError(f"expected {words} or Recover(...), got {value!r}")

@@ -14,7 +14,7 @@ from stallwatch.model.durations import seconds
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import warn_once
 from stallwatch.model.http_limits import HttpLimits
-from stallwatch.model.policy import Policies
+from stallwatch.model.policy import Policies, key_of
 
 STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
@@ -138,8 +138,9 @@ def _silent_after(value: object) -> object:
 def _budgets(value: object) -> dict[str, float]:
     budgets = {}
     for name, length in _table(value).items():
+        key = key_of(name)
         try:
-            budgets[name] = seconds(length)
+            budgets[key] = seconds(length)
         except ValueError as error:
             raise ValueError(f"{name!r}: {error}") from None
     return budgets

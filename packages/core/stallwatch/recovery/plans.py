@@ -1,76 +1,180 @@
-"""Decides which step is stopped for a finding, and what follows."""
+"""Chooses, for a finding and under the user's policies, which step is stopped and what follows."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 from stallwatch.cpython.frames import function_of
-from stallwatch.model.policy import Recover
-from stallwatch.recovery.orders import Case, Order
-from stallwatch.recovery.reach import can_interrupt
+from stallwatch.model.policy import Recover, lookup
+from stallwatch.recovery import effects
+from stallwatch.recovery.stops import Case, Plan, Stop, state_of
+from stallwatch.recovery.workers import can_interrupt
 from stallwatch.stacks.look import Look
 from stallwatch.stacks.trail import trail_of
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import label
 
+MAX_NOTES = 5  # incidents of one run that are answered with notes; the next aborts it
 
-def for_finding(case: Case, finding: Finding, look: Look) -> list[Order]:
-    policies, run = look.settings.on_stall, finding.run
-    if run is None or run.closed:
-        return []
-    if finding.remedy == "run":
-        concerned = [*finding.victims, *finding.steps] or [run]
+
+def abort(case: Case, run: Run) -> Stop:
+    return Stop(case, Plan.ABORT, run, run)
+
+
+class Planner:
+    """For one finding."""
+
+    def __init__(self, case: Case, finding: Finding, look: Look) -> None:
+        self._case, self._finding, self._look = case, finding, look
+        self._policies = look.settings.on_stall
+
+    def stops(self) -> list[Stop]:
+        finding, run = self._finding, self._finding.run
+        if run is None or run.closed:
+            return []
+        if finding.remedy in ("run", "loop"):
+            return self._for_the_run(run)
+        steps = [step for step in finding.steps if not step.closed and self._policy(step)]
+        if finding.remedy == "again":
+            return [Stop(self._case, Plan.RETRY, s, s) for s in steps if self._is_cheap_to_redo(s)]
+        if finding.remedy == "one" and steps:
+            return [self._for_one_of(steps)]
+        stops: dict[Step, Stop] = {}
+        for step in steps:
+            choice = self._choose(step)
+            if step.closed:  # it has finished meanwhile
+                continue
+            if choice is None:
+                return [*stops.values(), self._give_up(step)]
+            if choice[1] not in stops:
+                stops[choice[1]] = self._stop(*choice, step)
+        return list(stops.values())
+
+    def _policy(self, step: Step) -> Recover | None:
+        return self._policies.of(step, self._finding.kind)
+
+    def _for_the_run(self, run: Run) -> list[Stop]:
+        """A loop or a cap is not one step's doing. The steps of a loop may have closed."""
+        finding, policies = self._finding, self._policies
         named = (name for culprit in finding.culprits for name in reversed(culprit.path))
-        own = [policies.by_name[name] for name in named if name in policies.by_name]
-        return [abort(case, run)] if any(own or (policies.of(s.names()) for s in concerned)) else []
-    steps = [step for step in finding.steps if not step.closed and policies.of(step.names())]
-    if finding.remedy == "one" and steps:
-        victims = [s for s in finding.victims if s in steps and can_interrupt(s, look.stacks)]
-        # Where the stopped attempt can't let go of what it holds, a second would be stuck too.
+        own = [policies.table[name] for name in named if name in policies.table]
+        concerned = [*finding.victims, *finding.steps] or [run]
+        chosen = own or [policies.of(step, finding.kind, by_kind=False) for step in concerned]
+        if not any(chosen):
+            return []
+        tells = finding.remedy == "loop" and all(each.tells_model for each in chosen if each)
+        if tells and (tool := _tool_to_answer(self._case, concerned[0])):
+            stop = self._stop(Plan.TELL, tool, tool)
+            stop.enforce()  # a loop keeps moving, which must not pass for its end
+            return [stop]
+        return [abort(self._case, run)]
+
+    def _for_one_of(self, steps: list[Step]) -> Stop:
+        """Where the stopped attempt can't let go of what it holds, a second would be stuck too."""
+        stacks = self._look.stacks
+        victims = [s for s in self._finding.victims if s in steps and can_interrupt(s, stacks)]
         for victim in victims:
-            if order := _recovery(case, victim, policies.of(victim.names())):
-                return [order]
+            if choice := self._choose(victim):
+                return self._stop(*choice, victim)
             if victim.attempts:
                 break
-        return [_give_up(case, (victims or steps)[0], policies.of(steps[0].names()))]
-    orders: dict[Step, Order] = {}
-    for step in steps:
-        order = (
-            None
-            if _has_done_its_work(step, look)
-            else _recovery(case, step, policies.of(step.names()))
+        return self._give_up((victims or steps)[0])
+
+    def _is_cheap_to_redo(self, step: Step) -> bool:
+        is_first = step.kind == "model" and not step.attempts
+        return (
+            is_first
+            and self._choose(step) == (Plan.RETRY, step)
+            and can_interrupt(step, self._look.stacks)
         )
-        if step.closed:  # it has finished meanwhile
-            continue
-        if order is None:
-            return [_give_up(case, step, policies.of(step.names()))]
-        orders.setdefault(order.target, order)
-    return list(orders.values())
 
-
-def _has_done_its_work(step: Step, look: Look) -> bool:
-    framework = step.origin and step.origin.framework
-    after = framework.after_the_work if framework else ()
-    trail = trail_of(step, look.stacks) if after else ()
-    return any(function_of(frame) in after for each in trail for frame in each.frames)
-
-
-def abort(case: Case, run: Run) -> Order:
-    return Order(case, "abort", run, run)
-
-
-def _recovery(case: Case, step: Step, policy: Recover | None) -> Order | None:
-    """A retry or fallback of the innermost step that can be called again, if any is left."""
-    target = next((each for each in step.lineage() if each.job is not None), None)
-    if target is None or policy is None or any(each.replaced for each in step.lineage()):
+    def _choose(self, step: Step) -> tuple[Plan, Step] | None:
+        """The plan for a stuck step and its target, or None if only an abort is left."""
+        policy = self._policy(step)
+        if policy is None or self._has_done_its_work(step):
+            return None
+        if any(state_of(each).replaced for each in step.lineage()):
+            return None
+        callable_ = next(_callable_around(step), None)
+        if callable_ and self._may_retry(callable_, policy):
+            return Plan.RETRY, callable_
+        if policy.fallback:
+            # A fallback is written for the step that it is named for, and gets that step's input.
+            named = lookup(self._policies.table, step)
+            target = callable_ if named is None else named[1]
+            return (Plan.FALLBACK, target) if target and target.job else None
+        if step.kind == "model" and policy.retries:
+            return Plan.TIME_OUT, step
+        if policy.tells_model and (tool := _tool_to_answer(self._case, step)):
+            return Plan.TELL, tool
         return None
-    if target.attempts < policy.retries and target.retryable:
-        return Order(case, "retry", target, step)
-    return policy.fallback and Order(case, "fallback", target, step, policy.fallback)
+
+    def _may_retry(self, step: Step, policy: Recover) -> bool:
+        if step.attempts >= policy.retries_of(step.kind) or state_of(step).no_retry:
+            return False
+        inside = self._look.tree(step.run).below(step)
+        return not any(effects.runs_once(self._policies, each) for each in inside)
+
+    def _has_done_its_work(self, step: Step) -> bool:
+        after = {name for each in step.frameworks() for name in each.after_the_work}
+        trail = trail_of(step, self._look.stacks) if after and step.kind == "node" else ()
+        return any(function_of(frame) in after for each in trail for frame in each.frames)
+
+    def _stop(self, plan: Plan, target: Step, culprit: Step) -> Stop:
+        policy = self._policy(culprit)
+        if plan is Plan.TELL:
+            return _tell(self._case, target, culprit)
+        stop = Stop(self._case, plan, target, culprit, policy.fallback if policy else None)
+        if plan is Plan.TIME_OUT:
+            tells = bool(policy and policy.tells_model)
+            stop.if_unhandled = partial(_after_timeout, self._case, target, tells, target.attempts)
+        return stop
+
+    def _give_up(self, step: Step) -> Stop:
+        policy = self._policy(step)
+        if policy is None or not (policy.retries_of(step.kind) or policy.fallback):
+            if policy and policy.tells_model and state_of(step.run).notes >= MAX_NOTES:
+                _escalate(self._case, step, f"is stuck, and the run has had {MAX_NOTES} notes")
+        elif any(each.attempts for each in step.lineage()):
+            _escalate(self._case, step, _USED_UP)
+        else:
+            _escalate(self._case, step, "can't safely be run again or replaced")
+        return abort(self._case, step.run)
 
 
-def _give_up(case: Case, step: Step, policy: Recover | None) -> Order:
-    if policy and (policy.retries or policy.fallback):
-        again = any(each.attempts for each in step.lineage())
-        why = "is stuck again, and its policy is used up" if again else "can't safely be run again"
-        case.escalate(f"{label(step.name, step.agent)} {why}, so the run is being aborted.")
-    return abort(case, step.run)
+_USED_UP = "is stuck again, and its policy is used up"
+
+
+def _escalate(case: Case, step: Step, why: str) -> None:
+    case.escalate(f"{label(step.name, step.agent)} {why}, so the run is being aborted.")
+
+
+def _callable_around(step: Step) -> Iterator[Step]:
+    """The steps whose call we hold, innermost first. A `with` block has none."""
+    return (each for each in step.lineage() if each.job is not None)
+
+
+def _has_told(case: Case) -> bool:
+    return any(stop.plan is Plan.TELL for stop in case.stops)
+
+
+def _tool_to_answer(case: Case, step: Step) -> Step | None:
+    """The innermost tool call at or around a step whose result a model will read."""
+    tools = (each for each in step.ancestry() if each.origin and each.origin.answers_model)
+    tool = next((each for each in tools if each.job is not None), None)
+    return tool if tool and (state_of(tool.run).notes < MAX_NOTES or _has_told(case)) else None
+
+
+def _tell(case: Case, tool: Step, culprit: Step) -> Stop:
+    state_of(tool.run).notes += not _has_told(case)
+    return Stop(case, Plan.TELL, tool, culprit)
+
+
+def _after_timeout(case: Case, model: Step, tells: bool, retries: int) -> Stop:
+    """No fallback model or middleware has taken over."""
+    if tells and (tool := _tool_to_answer(case, model)):
+        return _tell(case, tool, model)
+    _escalate(case, model, _USED_UP if retries else "can't safely be run again")
+    return abort(case, model.run)

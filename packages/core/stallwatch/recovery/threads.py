@@ -1,150 +1,222 @@
-"""Abandons a thread that can't be interrupted.
+"""Interrupts a thread of a stopped step, at a place where that is safe (see `safe_points`).
 
-The interrupt stays queued on it, so the attempt ends if it ever wakes. Meanwhile whoever waits for
-it gets an answer, from a stand-in thread where the step was a pool's whole job, and the thread no
-longer holds up a join or the process's exit.
+| The thread is | Then |
+|---|---|
+| inside an HTTP request that we watch | the HTTP layer ends the request |
+| in a wait that we can end | the exception is queued, and the wait is ended |
+| standing still in another call | it is queued; only the main thread can be woken, by a signal |
+| standing still at a lock | the same, if the lock can be given back should the thread get it |
+| running | it is followed until it passes a safe place |
 """
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
+from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
 from functools import partial
+from types import FrameType
 from typing import Any
 
-from stallwatch.cpython.frames import function_of, innermost_own_line, is_ours, local, module_of
-from stallwatch.cpython.threads import abandoned, holding_exit
+from stallwatch.cpython import interrupts as signals
+from stallwatch.cpython import safe_points, sleep
+from stallwatch.cpython.frames import function_of, is_importing, is_ours
+from stallwatch.cpython.interrupts import Place
+from stallwatch.cpython.variables import local
+from stallwatch.model.errors import StepTimeout
 from stallwatch.model.guard import guarded
-from stallwatch.recovery.orders import Order
-from stallwatch.stacks.blocks import Sighting
-from stallwatch.stacks.futures import PoolJob
+from stallwatch.recovery import resending, waking
+from stallwatch.recovery.interrupts import Interrupts, Search, error_of
+from stallwatch.recovery.stops import state_of
+from stallwatch.stacks.blocks import Reason, Sighting
+from stallwatch.stacks.look import Look
 from stallwatch.stacks.snapshot import Snapshot
-from stallwatch.tracking.steps import CURRENT, Run, Step
-from stallwatch.tracking.tree import label
+from stallwatch.tracking.steps import Step
+
+STILL = 0.3  # a thread that stays at one instruction for so long is blocked there
+WAKE = 0.7  # for a wait that we can't end to end by itself
+SEARCH = 5.0  # for a running thread to pass a safe place, or for an import to finish
+BURST = 0.02  # of each tick, the time spent following one running thread
+
+_CONDITION_WAIT = "threading.Condition.wait"
 
 
-def let_go(step: Step) -> None:
-    """Stop watching a step that may still be running. It keeps its order, and so stays stopped."""
-    if isinstance(step, Run):
-        step.close(TimeoutError())
-    step.forget()
-
-
-def abandon(order: Order, step: Step, sighting: Sighting, stacks: Snapshot) -> bool:
-    """False if there is nobody to tell: the thread is the user's own, and so is the call on it."""
-    thread = next((t for t in threading.enumerate() if t.ident == sighting.thread), None)
-    job = stacks.pools.jobs.get(sighting.thread or 0)
-    lost = [s for s in step.lineage() if s.thread == sighting.thread and not s.closed]
-    name, case = label(step.name, step.agent), order.case
-    where = innermost_own_line(sighting.frames[-1])
-    running = f'{name} is still running on the thread "{thread.name if thread else "?"}"'
-    running += (
-        f" at {where}, and can't be interrupted there." if where else ", and can't be interrupted."
+def can_wake(step: Step, sighting: Sighting) -> bool:
+    return bool(
+        signals.can_signal(sighting.thread or 0)
+        or (step.io is not None and step.io.in_flight)
+        or _own_waiter(sighting.frames[-1])
+        or waking.waker(step, sighting.block)
     )
-    ending = (each.origin.future for each in lost if each.origin is not None)
-    futures = [future for future in ending if isinstance(future, concurrent.futures.Future)]
-    on_loop = any(s.task is not None for s in lost)
-    order.strike(step)
-    case.retract(f"interrupted {name}")
-    if thread is not None and thread is not threading.main_thread():
-        abandoned.add(thread)
-    if thread is None or (job is None and not futures and (on_loop or step.run in lost)):
-        case.escalate(running)
+
+
+def interrupt(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
+    """One tick's try. False once there is no point in another."""
+    if interrupts.queued or interrupts.are_used_up:
         return False
-    case.note(f"abandoned {name}")
-    heir = _heir(order, lost, sighting, job) if job and order.plan != "abort" else None
-    if job is not None:
-        futures = [job.item.future]
-        job.item.future = concurrent.futures.Future()  # where a late result is dropped
-        _replace_worker(job)
-    order.stranded = heir is None and order.target in lost and order.plan != "abort"
-    case.escalate(running)
-    if heir is not None:
-        _stand_in(order, heir, futures[0])
-    for each in lost:
-        let_go(each)
-    _release(thread)
-    if heir is None:
-        error = step.error_type(case.incident) if order.stranded else order.error(step)
-        for future in futures:
-            with suppress(concurrent.futures.InvalidStateError):
-                future.set_exception(error)
-    return True
+    thread, now = sighting.thread or 0, look.now
+    if (place := signals.place_of(thread)) is None:
+        return True
+    sender = _Sender(interrupts, sighting, look)
+    search = interrupts.search = interrupts.search or Search(now, set(place.frames))
+    # A thread that takes a lock over and over is seen at one place too, but it uses the CPU.
+    spot = sighting.position if sender.is_at_lock(place) else (place.top, place.offset)
+    if spot != search.spot:
+        search.spot, search.still_since = spot, now
+    # An exception amid an import can leave the import lock held, and a library half loaded.
+    if is_importing(place.frames) and now < search.since + SEARCH:
+        return True
+    if sender.end_request() or sender.at_wait(place):
+        return True
+    if now >= search.still_since + STILL and safe_points.calls(place):
+        return sender.at_blocked_call(place) or now < search.still_since + STILL + WAKE
+    lasting = search.frames if now >= search.since + STILL else None
+    found = sender.while_running(lasting)
+    return found or now < search.since + SEARCH
 
 
-def _heir(order: Order, lost: list[Step], sighting: Sighting, job: PoolJob) -> Step | None:
-    """The order's target, if its result is all that the job has left to give."""
-    origin = order.target.origin
-    if lost and order.target is lost[-1] and origin is not None and origin.rejoin is not None:
-        return order.target
-    pass_through = {name for each in order.target.frameworks() for name in each.pass_through}
-    for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
-        if function_of(frame) == "stallwatch.tracking.steps.Step.call":
-            return order.target if local(frame, "self") is order.target else None
-        if not is_ours(frame) and module_of(frame) not in pass_through:
-            break
-    return None
+def keep_from_going_on(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
+    """For a thread that is being abandoned. True if, should it wake, it gets no further."""
+    place = signals.place_of(sighting.thread or 0)
+    sender = _Sender(interrupts, sighting, look)
+    return bool(interrupts.queued and place and sender.at_blocked_call(place))
 
 
-def _stand_in(order: Order, step: Step, future: concurrent.futures.Future[Any]) -> None:
-    run = step.run
-    if step.parent is None:
-        twin: Step = Run(run.host, step.name, run.id if run.shared else None)
-        order.case.run = twin.run
-    else:
-        twin = Step(step.name, step.parent, step.kind, step.agent)
-    twin.input, twin.output, twin.batch = step.input, step.output, step.batch
-    twin.origin, twin.digest = step.origin, step.digest
-    twin.notes = step.notes
-    twin.attempts = max(step.attempts, order.target.attempts)
-    fn, args, kwargs = order.successor(step, awaited=False)
-    context = (step.context or Context()).copy()
-    context.run(CURRENT.set, step.parent or run.outer)
-    order.restart(twin)
-
-    # In a pool, so that the stand-in can be abandoned in its turn.
-    pool = concurrent.futures.ThreadPoolExecutor(1, "stallwatch-stand-in")
-    work = partial(twin.call, fn, *args, **kwargs)
-    rejoin = twin.origin and twin.origin.rejoin
-    job = partial(rejoin, work) if rejoin else work
-    pool.submit(context.run, job).add_done_callback(lambda done: _copy(done, future))
-    pool.shutdown(wait=False)
+def _own_waiter(top: FrameType) -> Any:
+    """The lock on which `Condition.wait`, or our `time.sleep`, is blocked."""
+    is_one = top.f_code is sleep.interruptible.__code__ or function_of(top) == _CONDITION_WAIT
+    return local(top, "waiter") if is_one else None
 
 
-def _copy(source: concurrent.futures.Future[Any], future: concurrent.futures.Future[Any]) -> None:
-    with suppress(concurrent.futures.InvalidStateError):
-        if (error := source.exception()) is not None:
-            future.set_exception(error)
+def _job_frame(step: Step, sighting: Sighting, stacks: Snapshot) -> FrameType | None:
+    """A thread that the step only borrows is the step's for as long as this frame runs on it."""
+    if coroutine := getattr(sighting.actor, "get_coro", None):
+        return getattr(coroutine(), "cr_frame", None)
+    job = stacks.pools.jobs.get(sighting.thread or 0) if sighting.thread != step.thread else None
+    return job.frame if job else None
+
+
+class _Sender:
+    """Each way to send returns whether it has sent."""
+
+    def __init__(self, interrupts: Interrupts, sighting: Sighting, look: Look) -> None:
+        self._interrupts, self._sighting, self._now = interrupts, sighting, look.now
+        self._step, self._thread = interrupts.step, sighting.thread or 0
+        self._job_frame = _job_frame(self._step, sighting, look.stacks)
+
+    def end_request(self) -> bool:
+        interrupts, io = self._interrupts, self._step.io
+        if interrupts.sent or io is None or not io.in_flight or not interrupts.applies:
+            return False
+        interrupts.stop.enforce()
+        if ended := bool(io.abort()):
+            interrupts.count(self._now)
+        return ended
+
+    def at_wait(self, place: Place) -> bool:
+        if not safe_points.calls(place) or safe_points.starts_a_thread(place):
+            return False
+        if place.top.f_code is sleep.interruptible.__code__:
+            return self._at_sleep(place)
+        if function_of(place.top) == _CONDITION_WAIT:
+            condition, waiter = local(place.top, "self"), local(place.top, "waiter")
+            return safe_points.calls(place, "waiter") and signals.send_to_waiter(
+                condition, waiter, partial(self._send, place)
+            )
+        block = self._sighting.block
+        if not self._is_as_sighted(place) or self.is_at_lock(place):
+            return False
+        if (wake := waking.waker(self._step, block)) is None:
+            return waking.only_waits(block) and self.at_blocked_call(place)
+        if signals.can_signal(self._thread) and block.socket:
+            return self.at_blocked_call(place)  # which spares the connection
+        # A call that fails when it is woken has its own error. One of ours on top of that would
+        # surface in the clean-up for it.
+        if block.descriptor is not None or safe_points.calls(place, "send", "write"):
+            if sent := self._interrupts.applies:
+                self._interrupts.count(self._now)
+                self._forbid_resending(place)
+                self._interrupts.arrive(StepTimeout())
         else:
-            future.set_result(source.result())
+            sent = self._send(place)
+        if sent:
+            with guarded("waking a thread"):
+                wake()
+        return sent
 
+    def _at_sleep(self, place: Place) -> bool:
+        waiter = local(place.top, "waiter")
+        if not safe_points.calls(place, "seconds") or not self._send(place):
+            return False
+        if waiter is not None:
+            waiter.release()
+        return True
 
-def _replace_worker(job: PoolJob) -> None:
-    if (pool := job.pool) is not None:
-        with guarded("replacing a pool's thread"), pool._shutdown_lock:
-            pool._max_workers += 1
-            if not pool._shutdown and not pool._work_queue.empty():
-                pool._adjust_thread_count()
+    def _is_as_sighted(self, place: Place) -> bool:
+        position: Any = self._sighting.position
+        return bool(position) and position[:2] == (id(place.top), place.offset)
 
+    def is_at_lock(self, place: Place) -> bool:
+        seen_there = self._sighting.block.reason is Reason.LOCK and safe_points.calls(place, "")
+        return seen_there or safe_points.takes_a_lock(place)
 
-def _release(thread: Any) -> None:
-    """Make a thread count as ended, for `join` and for the interpreter's exit."""
-    with guarded("letting go of a thread"), suppress(RuntimeError):
-        if handle := getattr(thread, "_handle", None) or getattr(thread, "_os_thread_handle", None):
-            handle._set_done()
-            # From 3.13 on, exit waits on a list in C that a thread leaves only by really ending.
-            threading._thread_shutdown = _join_the_rest  # type: ignore[attr-defined]
-        elif (lock := thread._tstate_lock) is not None:
-            lock.release()
+    def at_blocked_call(self, place: Place) -> bool:
+        """The exception surfaces if the call returns, or as a signal ends it."""
+        by_signal, give_back = signals.can_signal(self._thread), None
+        if is_ours(place.top) or _CONDITION_WAIT in map(function_of, place.frames[-2:]):
+            return False  # a condition has to get its lock back, for the `with` around it
+        if self.is_at_lock(place):
+            block = self._sighting.block
+            unmoved = self._is_as_sighted(place)
+            give_back = waking.giving_back(block, by_signal=by_signal) if unmoved else None
+            if give_back is None:
+                return False
+        if not self._send(place, give_back):
+            return False
+        if by_signal:
+            signals.wake_by_signal(self._thread)
+        elif self._interrupts.queued:
+            self._interrupts.due = self._now + WAKE
+        return True
 
+    def while_running(self, lasting: set[FrameType] | None) -> bool:
+        with signals.sampling(self._thread, BURST) as places:
+            return any(
+                self.at_wait(place)
+                or (safe_points.is_fit(place, lasting=lasting) and self._send(place))
+                for place in places
+            )
 
-def _join_the_rest() -> None:
-    while holding := holding_exit():
-        holding[0].join()
+    def _own_frames(self, place: Place) -> list[FrameType]:
+        """Those that run for the step. There are none once a borrowed thread has moved on."""
+        if self._job_frame is None:
+            return place.frames
+        if self._job_frame not in place.frames:
+            return []
+        is_pools = type(self._sighting.actor) is int  # a task's first frame is the step's too
+        return place.frames[place.frames.index(self._job_frame) + is_pools :]
 
+    def _forbid_resending(self, place: Place) -> None:
+        if self._sighting.block.kind == "socket":
+            resending.forbid(self._interrupts, self._own_frames(place))
 
-def release_abandoned() -> None:
-    for thread in list(abandoned):
-        _release(thread)
+    def _send(self, place: Place, give_back: Callable[[], object] | None = None) -> bool:
+        interrupts, step = self._interrupts, self._step
+        if not self._own_frames(place):
+            return False
+
+        def arrive(error: BaseException) -> None:
+            if give_back is not None:
+                with suppress(RuntimeError):  # the thread has not got the lock
+                    give_back()
+            interrupts.arrive(error)
+
+        stage, was_queued = interrupts.stage, interrupts.queued
+        interrupts.queued = True  # beforehand, since it may arrive at once
+        self._forbid_resending(place)
+        conditions = [(step, "armed", True), (state_of(step), "stop", interrupts.stop)]
+        if not signals.send(place, error_of(stage), arrive, conditions):
+            interrupts.queued = was_queued
+            return False
+        interrupts.stop.enforce()
+        interrupts.count(self._now)
+        return True

@@ -84,7 +84,7 @@ class Knots:
         if local.run is None:
             return suspicion
         policies = local.run.host.settings.on_stall
-        recovering = any(policies.of(step.names()) for step in local.victims or local.steps)
+        recovering = any(policies.of(step, local.kind) for step in local.victims or local.steps)
         if recovering and (local.victims or not finding.victims or overdue):
             wanted = f"{key}:recover"
         elif overdue:

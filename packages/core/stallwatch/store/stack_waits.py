@@ -54,7 +54,7 @@ class StackWaits:
         stacks: Snapshot,
     ) -> None:
         replies = {wait.future: wait.names[0] for wait in remote}
-        steps = [s for s in list(run.steps) if _owes_reply(s) and s.task and s.order is None]
+        steps = [s for s in list(run.steps) if _owes_reply(s) and s.task and not s.stopping]
         found = {(step, name) for step in steps for name in _awaited(step, stacks, replies)}
         before, self._last[run] = self._last.get(run, set()), {(id(s), n) for s, n in found}
         for edge in declared.keys() - found:

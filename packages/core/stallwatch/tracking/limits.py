@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from math import inf
 
+from stallwatch.model.policy import lookup
 from stallwatch.model.settings import Settings
 from stallwatch.tracking.steps import Step
 
 
 def budget_of(step: Step, settings: Settings) -> float | None:
     """The budget that the user gave this step, or one around it."""
-    names = step.names() if settings.budgets else ()
-    return next((settings.budgets[name] for name in names if name in settings.budgets), None)
+    found = lookup(settings.budgets, step) if settings.budgets else None
+    return settings.budgets[found[0]] if found else None
 
 
 def allowances(step: Step, settings: Settings) -> tuple[float, float | None]:

@@ -22,7 +22,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from stallwatch.cpython.threads import current_greenlet, real_ident
 from stallwatch.model import ids
-from stallwatch.model.errors import Interrupted, StallError
+from stallwatch.model.errors import Interrupted, StallError, StepTimeout
 from stallwatch.model.guard import fault, guarded
 from stallwatch.model.settings import Settings
 from stallwatch.tracking import laps
@@ -53,6 +53,7 @@ class Host(Protocol):
     on_close: Callable[[Step, float], None] | None
     token: str
     owner: Any  # the `Watchdog`
+    on_step_end: Callable[[Step], None] | None  # called on the step's own thread
 
     def admit(self, run: Run) -> None: ...
     def release(self, run: Run) -> None: ...
@@ -71,16 +72,22 @@ class OpenCase(Protocol):
     def is_warning(self) -> bool: ...
 
 
-class StopRequest(Protocol):
-    """Recovery's request that a step stop, as the step sees it."""
+class Recovery(Protocol):
+    """Recovery's state for one step, as the step sees it. `recovery/stops.py` has the rules."""
 
-    plan: str
-    fired: bool
-    struck: set[Step]
+    attempts: int
+    replaced: bool
+    interrupted: bool
 
-    def applies(self, step: Step, error: BaseException | None) -> bool: ...
-    def error(self, step: Step) -> BaseException: ...
-    def next_job(self, step: Step, *, awaited: bool) -> Job: ...
+    @property
+    def stopping(self) -> bool: ...
+    @property
+    def stopped(self) -> bool: ...
+    def error_within(self, step: Step, *, new_work: bool) -> BaseException | None: ...
+    def refusal(self, child: Step) -> BaseException | None: ...
+    def after_attempt(
+        self, step: Step, error: BaseException | None, *, awaited: bool
+    ) -> Job | None: ...
 
 
 def current() -> Step | None:
@@ -88,7 +95,7 @@ def current() -> Step | None:
     step = CURRENT.get()
     # A background task can outlive the step that started it. One that was stopped stays current,
     # so that what is left of it is stopped at its next hook.
-    while step is not None and step.closed and not (step.order and step.order.fired):
+    while step is not None and step.closed and not step.stopped:
         step = step.parent
     return step
 
@@ -105,7 +112,6 @@ class Step:
         "agent",
         "alive",
         "armed",
-        "attempts",
         "batch",
         "case",
         "closed",
@@ -127,14 +133,12 @@ class Step:
         "name",
         "noted",
         "notes",
-        "order",
         "origin",
         "output",
         "parent",
         "parked",
         "pauses",
-        "replaced",
-        "retryable",
+        "recovery",
         "run",
         "started",
         "task",
@@ -170,19 +174,18 @@ class Step:
         self.origin: Call | None = None  # the framework's call that this step stands for
         self.notes: Any = None  # the adapter's own
         self.io: Activity | None = None
-        self.closed = self.armed = self.parked = self.replaced = self.erred = self.noted = False
-        self.retryable = True
+        self.closed = self.armed = self.parked = self.erred = self.noted = False
         self.thread: int | None = None
         self.greenlet: Any = None  # on that thread, if the program has any
         self.task: Task[Any] | None = None
         self.context: Context | None = None
-        self.pauses = self.fanning = self.attempts = self.digest = 0
+        self.pauses = self.fanning = self.digest = 0
         self.excused = -inf
         self.inner: str | None = None  # the last tool that it called
         self.laps: laps.Laps | None = None
         self.echo: Echo | None = None
         self.job: Job | None = None
-        self.order: StopRequest | None = None
+        self.recovery: Recovery | None = None
         self.case: OpenCase | None = None
 
     def __repr__(self) -> str:
@@ -242,15 +245,14 @@ class Step:
     def open(self) -> Self:
         """Start watching this step. Raises if the work around it is being stopped."""
         run, parent = self.run, self.parent
-        if parent is not None and (order := parent.order or run.order) and order.fired:
-            raise order.error(self)
+        if parent is not None and (parent.recovery or run.recovery):
+            for around in (parent.recovery, run.recovery):
+                if around and (refusal := around.refusal(self)):
+                    raise refusal
         self.started = self.alive = now = run.clock()
         run.steps[self] = None
         if now + run.settle < run.due:
             run.look_by(now + run.settle)
-        if run.policies is not None and run.policies.forbids_retry(self.own_names):
-            for each in self.ancestry():
-                each.retryable = False
         if self.input is not None:
             try:
                 laps.note_start(self)
@@ -282,6 +284,8 @@ class Step:
                 on_close(self, now)
             except Exception as problem:
                 fault("learning a step's limit", problem)
+        if (on_step_end := run.host.on_step_end) is not None:
+            on_step_end(self)
         if parent is not None:
             parent.alive = now
             if self.failed or self.erred:
@@ -307,7 +311,8 @@ class Step:
                 run.host.release(run)
         self.input = self.output = self.job = self.context = self.task = self.greenlet = None
         self.laps = self.echo = self.io = None
-        if self.order is None:  # what is left of a stopped step still raises its framework's error
+        # What is left of a stopped step still raises its framework's error.
+        if self.recovery is None or not self.recovery.stopping:
             self.origin = None
 
     def forget(self) -> None:
@@ -341,13 +346,13 @@ class Step:
     ) -> None:
         try:
             self.armed = False
-            if self.order is not None:
+            if self.recovery is not None:
                 _land()
-        except Interrupted as late:
+        except (StepTimeout, Interrupted) as late:
             error = late
         try:
-            if self.order is not None and self.order.applies(self, error):
-                raise self.order.error(self) from None
+            if self.recovery is not None:
+                self.recovery.after_attempt(self, error, awaited=False)
         finally:
             self._leave(error)
 
@@ -385,15 +390,19 @@ class Step:
                     result = fn(*args, **kwargs)
                 finally:
                     self.armed = False
-                    if self.order is not None:
+                    if self.recovery is not None:
                         _land()
             except BaseException as error:
-                if (order := self.order) is None or not order.applies(self, error):
+                if (state := self.recovery) is None:
+                    raise
+                if (again := state.after_attempt(self, error, awaited=False)) is None:
                     raise
             else:
-                if (order := self.order) is None or not order.applies(self, None):
+                if (state := self.recovery) is None:
                     return result
-            job = order.next_job(self, awaited=False)
+                if (again := state.after_attempt(self, None, awaited=False)) is None:
+                    return result
+            job = again
 
     async def aattempt(self, job: Job) -> Any:
         while True:
@@ -404,15 +413,19 @@ class Step:
                     result = await fn(*args, **kwargs)
                 finally:
                     self.armed = False
-                    if self.order is not None:
+                    if self.recovery is not None:
                         _land()
             except BaseException as error:
-                if (order := self.order) is None or not order.applies(self, error):
+                if (state := self.recovery) is None:
+                    raise
+                if (again := state.after_attempt(self, error, awaited=True)) is None:
                     raise
             else:
-                if (order := self.order) is None or not order.applies(self, None):
+                if (state := self.recovery) is None:
                     return result
-            job = order.next_job(self, awaited=True)
+                if (again := state.after_attempt(self, None, awaited=True)) is None:
+                    return result
+            job = again
 
     def _finish(self, result: T) -> T:
         if self.output is None:
@@ -433,18 +446,35 @@ class Step:
         self.close(error)
 
     @property
+    def order(self) -> Any:
+        return self.recovery if self.stopping else None
+
+    retryable = property(lambda self: True, lambda self, value: None)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether recovery has asked for this step to stop."""
+        return self.recovery is not None and self.recovery.stopping
+
+    @property
     def stopped(self) -> bool:
         """Whether a stop is in force, so that nothing new starts inside this step."""
-        return self.order is not None and self.order.fired
+        return self.recovery is not None and self.recovery.stopped
 
     @property
     def interrupted(self) -> bool:
         """Whether a stop has reached this step, so that its result is dropped."""
-        return self.order is not None and self in self.order.struck
+        return self.recovery is not None and self.recovery.interrupted
+
+    @property
+    def attempts(self) -> int:
+        """How often recovery has restarted this step."""
+        return 0 if self.recovery is None else self.recovery.attempts
 
     def stop_error(self, *, new_work: bool = False) -> BaseException | None:
-        """What to raise if this step is being stopped."""
-        return order.error(self) if (order := self.order) is not None and order.fired else None
+        """What to raise if this step is stopped. `new_work` is let through if it is clean-up."""
+        state = self.recovery
+        return None if state is None else state.error_within(self, new_work=new_work)
 
     def note_life(self) -> None:
         """A sign of life, from code that must not raise."""
@@ -452,8 +482,8 @@ class Step:
 
     def heartbeat(self) -> None:
         """A sign of life. Raises if this step is being stopped."""
-        if (order := self.order) is not None and order.fired:
-            raise order.error(self)
+        if self.recovery is not None and (error := self.stop_error(new_work=True)):
+            raise error
         self.alive = self.run.clock()
 
     def progress(self) -> None:
@@ -541,7 +571,6 @@ class Run(Step):
         "model_time",
         "moved",
         "outer",
-        "policies",
         "progressed",
         "queue_depth",
         "settle",
@@ -557,8 +586,6 @@ class Run(Step):
         self.host = host
         self.clock = host.clock
         self.settle = host.settle
-        policies = host.settings.on_stall
-        self.policies = policies if policies.by_name else None
         self.steps: dict[Step, None] = {}  # the open ones, this run too, oldest first
         # Name, agent, start, end, whether it failed, and what its siblings have in common.
         self.history: list[tuple[str, str | None, float, float, bool, object]] = []
@@ -607,7 +634,7 @@ class Run(Step):
     ) -> Step:
         """A step of this run, inside the caller's current step if that is of this run too."""
         parent = CURRENT.get()
-        if parent is None or parent.run is not self or (parent.closed and not parent.order):
+        if parent is None or parent.run is not self or (parent.closed and not parent.stopping):
             parent = self
         return Step(name, parent, kind, agent, input)
 

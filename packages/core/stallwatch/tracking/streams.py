@@ -68,7 +68,7 @@ class _Running:
             step.parked = False
             if now + run.settle < run.due:
                 run.look_by(now + run.settle)
-        if step.order is not None and not self.closing:
+        if step.recovery is not None and not self.closing:
             step.heartbeat()
         self.token = step.bind()
 
@@ -106,7 +106,7 @@ def iterate(
                     each(out[0])
                 if origin is not None and origin.restartable:
                     step.job = first
-                if step.replaced:
+                if step.recovery is not None and step.recovery.replaced:
                     yield out.pop()
                     break
                 try:
@@ -154,7 +154,7 @@ async def aiterate(
                     each(out[0])
                 if origin is not None and origin.restartable:
                     step.job = first
-                if step.replaced:
+                if step.recovery is not None and step.recovery.replaced:
                     yield out.pop()
                     break
                 try:

@@ -1,12 +1,12 @@
-"""Finds what to interrupt so that a step stops: its thread, or the pool jobs it waits for."""
+"""Finds what to interrupt so that a step stops: its thread or task, or the jobs it waits for."""
 
 from __future__ import annotations
 
 import concurrent.futures
-from typing import Any
 
-from stallwatch.cpython.frames import is_a
-from stallwatch.recovery.interrupts import can_signal
+from stallwatch.cpython.abandoning import count_waiters
+from stallwatch.cpython.variables import is_a
+from stallwatch.recovery import threads
 from stallwatch.stacks.blocks import Actor, Sighting
 from stallwatch.stacks.snapshot import Snapshot, actor_of
 from stallwatch.tracking.steps import Step
@@ -23,7 +23,7 @@ def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
             if (
                 other not in seen
                 and stacks.step_of(other) in (None, step)
-                and not _shared(other, step, stacks)
+                and not _is_shared(other, step, stacks)
             ):
                 seen.add(other)
                 actors.append(other)
@@ -32,22 +32,22 @@ def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
 
 def threads_among(workers: list[Sighting]) -> list[Sighting]:
     """The threads to interrupt. One that waits for others gets the exception from them."""
-    threads = [each for each in workers if each.thread is not None]
-    return threads[1:] if len(threads) > 1 and threads[0] is workers[0] else threads
+    running = [each for each in workers if each.thread is not None]
+    return running[1:] if len(running) > 1 and running[0] is workers[0] else running
 
 
-def _shared(actor: Any, step: Step, stacks: Snapshot) -> bool:
+def _is_shared(actor: Actor, step: Step, stacks: Snapshot) -> bool:
     """A pool's job that others wait for too, unless it is known to run in this step."""
     if not is_a(actor, concurrent.futures.Future):
         return False
     if any(stacks.step_of(worker) is step for worker in stacks.look(actor).block.on):
         return False
-    future: Any = actor
-    return len(future._condition._waiters) + len(future._waiters) + len(future._done_callbacks) > 1
+    return count_waiters(actor) > 1
 
 
 def can_interrupt(step: Step, stacks: Snapshot) -> bool:
+    """Whether it would stop at once, rather than have to be abandoned."""
     workers = workers_of(step, stacks)
-    if threads := threads_among(workers):
-        return all(each.block.wake or can_signal(each.thread or 0) for each in threads)
+    if running := threads_among(workers):
+        return all(threads.can_wake(step, each) for each in running)
     return bool(workers) and stacks.block_of(workers[0].actor).relation != "freezes"

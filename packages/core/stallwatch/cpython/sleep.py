@@ -1,0 +1,49 @@
+"""A `time.sleep` that another thread can end. The real one can be woken on the main thread only."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import BuiltinFunctionType
+from typing import Any
+
+from stallwatch.cpython.patches import replaced
+from stallwatch.cpython.threads import Lock
+
+SHORT = 0.25  # a sleep up to this long is waited out
+
+
+def _is_long(seconds: Any) -> bool:
+    return type(seconds) in (int, float) and SHORT < seconds < threading.TIMEOUT_MAX
+
+
+class _Sleep:
+    """An object, since a function would become a method where a class keeps `time.sleep`."""
+
+    def __init__(self, may_be_stopped: Callable[[], bool]) -> None:
+        self._sleep, self._may_be_stopped = time.sleep, may_be_stopped
+        functools.update_wrapper(self, self._sleep)
+
+    def __call__(self, seconds: Any, /) -> None:
+        if _is_long(seconds) and self._may_be_stopped():
+            waiter = Lock()
+            waiter.acquire()
+            waiter.acquire(timeout=seconds)  # it reads no clock that a test can freeze
+        else:
+            self._sleep(seconds)
+
+    def __reduce__(self) -> str:
+        return "sleep"
+
+
+interruptible = _Sleep.__call__  # to end it, release its variable `waiter`
+
+
+def replacing_sleep(may_be_stopped: Callable[[], bool]) -> AbstractContextManager[None]:
+    """A sleep that someone else has replaced, such as gevent or a test's mock, is left alone."""
+    if type(time.sleep) is not BuiltinFunctionType:
+        return nullcontext()
+    return replaced(time, "sleep", _Sleep(may_be_stopped))

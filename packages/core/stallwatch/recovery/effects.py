@@ -1,0 +1,41 @@
+"""One rule for all frameworks: a step is not retried once a tool inside it has finished.
+
+A tool counts however it has ended, and so does a step whose own policy allows no retry. The mark
+passes from a step to its parent as it closes, unless an adapter has said that the results are kept,
+so that a retry would not run them again.
+"""
+
+from __future__ import annotations
+
+from stallwatch.model.policy import Policies
+from stallwatch.recovery.stops import Plan, state_of
+from stallwatch.tracking.steps import Step
+
+
+def keep_results(step: Step) -> None:
+    """What has finished inside this step so far would not run again, if it or a step around it
+    were retried."""
+    if step.recovery is not None:
+        state_of(step).has_effects = False
+
+
+def forbid_retry(step: Step) -> None:
+    """This step must not run again. A fallback may still replace it."""
+    state_of(step).no_retry = True
+
+
+def note_end(policies: Policies, step: Step) -> None:
+    """On the step's own thread, as it closes."""
+    state = None if step.recovery is None else state_of(step)
+    # Being stopped for a retry of a step around it is no end: the user has asked for that retry.
+    is_redone = state and state.interrupted and state.stop and state.stop.plan is Plan.RETRY
+    if (step.kind == "tool" and not is_redone) or runs_once(policies, step):
+        around = (each for each in step.ancestry() if not each.closed)
+        if (holder := next(around, None)) is not None:
+            state_of(holder).has_effects = True
+
+
+def runs_once(policies: Policies, step: Step) -> bool:
+    """Whether a retry of a step around this one would repeat something that it must not."""
+    has_effects = step.recovery is not None and state_of(step).has_effects
+    return has_effects or policies.forbids_retry(step)

@@ -1,0 +1,44 @@
+"""Keeps a client library from sending a request again when it gets our timeout.
+
+Many retry by themselves on a timeout, and the first request may have had its effect. So until the
+library's call that we interrupted has returned, each attempt to send is given the timeout again.
+What it sends from an `except` or `finally` block is clean-up, and gets through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import weakref
+from itertools import takewhile
+from types import FrameType
+
+from stallwatch.cpython.frames import is_ours, is_users, stack_of
+from stallwatch.cpython.patches import Patch
+from stallwatch.cpython.sockets import checking_sockets
+from stallwatch.model.errors import StepTimeout
+from stallwatch.recovery.interrupts import Interrupts
+
+# The outermost frame of each such call, for as long as its step is being stopped.
+_calls: weakref.WeakKeyDictionary[Interrupts, FrameType] = weakref.WeakKeyDictionary()
+
+
+def forbid(interrupts: Interrupts, frames: list[FrameType]) -> None:
+    """`frames` are those of the job or task that is about to get the timeout."""
+    library = list(takewhile(lambda f: not is_users(f) and not is_ours(f), reversed(frames)))
+    if library:
+        _calls[interrupts] = library[-1]
+        _checking.hold(interrupts.step.run.host)
+
+
+def _check(connects: bool) -> None:
+    if not _calls or sys.exception() is not None:
+        return
+    # On an event loop a failed send would close a transport, which other tasks may be using.
+    if connects or asyncio._get_running_loop() is None:
+        calls = [_calls.get(each()) for each in _calls.keyrefs() if each()]  # type: ignore[arg-type]
+        if any(frame in calls for frame in stack_of(sys._getframe())):
+            raise StepTimeout
+
+
+_checking = Patch(lambda: checking_sockets(_check))

@@ -1,0 +1,84 @@
+"""Interrupts a stopped step that is suspended: an asyncio task, or a greenlet under gevent.
+
+Either is suspended only where it waits, so any moment is safe. A task is cancelled, since that is
+what async libraries clean up for. The first time, the user's code gets a `CancelledError` that is
+a `TimeoutError` too, so that `except Exception` runs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from stallwatch.cpython import cancelling
+from stallwatch.cpython.frames import is_users, module_of
+from stallwatch.cpython.greenlets import call_on_hub, is_greenlet
+from stallwatch.cpython.variables import is_a
+from stallwatch.model.errors import StepTimeout
+from stallwatch.model.guard import guarded
+from stallwatch.recovery import resending, waking
+from stallwatch.recovery.interrupts import Interrupts, error_of
+from stallwatch.recovery.stops import Stage
+from stallwatch.stacks.blocks import Sighting
+from stallwatch.stacks.look import Look
+
+
+class CancelledByTimeout(StepTimeout, asyncio.CancelledError):
+    pass
+
+
+def is_suspended(sighting: Sighting) -> bool:
+    actor = sighting.actor
+    return sighting.thread is None and (is_a(actor, asyncio.Task) or is_greenlet(actor))
+
+
+def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], look: Look) -> None:
+    step, stage = interrupts.step, interrupts.stage
+    task: Any = sighting.actor
+    tasks: list[Any] = [each for each in workers if is_a(each.actor, asyncio.Task)]
+    own = [each.actor for each in tasks if look.stacks.step_of(each.actor) is step]
+    softened = [each for each in tasks if stage is Stage.SOFT and _may_soften(each)]
+    children = (waking.waker(step, each.block) for each in tasks if each.block.kind == "subprocess")
+    kills = [kill for kill in children if kill is not None]
+    for each in softened:
+        if each.block.kind == "socket":
+            resending.forbid(interrupts, each.frames)
+    soft = [each.actor for each in softened]
+
+    def on_its_loop() -> None:  # where it can't be running at the same time
+        if not interrupts.applies or task.done():
+            return
+        interrupts.arrive(error_of(stage)())
+        for each in soft:
+            cancelling.exchange_cancellation(each, CancelledByTimeout)
+        cancelling.cancel(task)
+        for each in own:
+            if not each.cancelling():  # `asyncio.wait` and its like pass no cancellation on
+                each.cancel()
+        for kill in kills:
+            with guarded("killing a child process"):
+                kill()
+
+    interrupts.count(look.now)
+    with suppress(RuntimeError):  # its loop is closed
+        task.get_loop().call_soon_threadsafe(on_its_loop)
+
+
+def _may_soften(task: Sighting) -> bool:
+    """An ordinary error in the task that reads an HTTP/2 connection fails all of its streams."""
+    shares = any(module_of(frame).endswith(".http2") for frame in task.frames)
+    return not shares and any(map(is_users, task.frames))
+
+
+def throw(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], look: Look) -> None:
+    greenlet: Any = sighting.actor
+    error = error_of(interrupts.stage)()
+
+    def on_its_hub() -> None:
+        if interrupts.applies and not greenlet.dead:
+            interrupts.arrive(error)
+            greenlet.throw(error)
+
+    interrupts.count(look.now)
+    call_on_hub(greenlet, on_its_hub)
