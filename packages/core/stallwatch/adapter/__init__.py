@@ -4,6 +4,7 @@
 wrappers that turn a spec into steps.
 """
 
+from stallwatch.adapter.background import in_background
 from stallwatch.adapter.legacy import AFTER_THE_WORK, CONTROL_FLOW, PASS_THROUGH
 from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
 from stallwatch.adapter.rows import AllOrNone, Compared, Pause, Tokens
@@ -78,6 +79,7 @@ __all__ = [
     "fault",
     "for_each_subclass",
     "guarded",
+    "in_background",
     "innermost_own_line",
     "inside",
     "is_stopped",

@@ -79,7 +79,7 @@ class Runner:
                 return original(*args, **kwargs)
             call, step = begin(args, kwargs)
             if step is None:
-                return original(*call.args, **call.kwargs)
+                return call.original(*call.args, **call.kwargs)
             if step.origin is not call:
                 return call.merged(step)
             if not call.repeatable:
@@ -93,7 +93,7 @@ class Runner:
                 return await original(*args, **kwargs)
             call, step = begin(args, kwargs)
             if step is None:
-                return await original(*call.args, **call.kwargs)
+                return await call.original(*call.args, **call.kwargs)
             if step.origin is not call:
                 merged = call.merged(step)
                 return await merged if inspect.isawaitable(merged) else merged
