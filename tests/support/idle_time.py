@@ -42,7 +42,7 @@ class WatchedWhileIdle(Watched):
     def drive(self):
         quiet = 0
         while not self.ending.wait(SAMPLE):
-            quiet = 0 if not self.runs or is_busy(os.getpid()) else quiet + 1
+            quiet = 0 if not self.engine.runs or is_busy(os.getpid()) else quiet + 1
             if quiet == QUIET:
                 quiet = 0
                 self.clock.now += TICK
