@@ -9,12 +9,14 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
 from stallwatch import Incident, StallError, Watchdog
+from stallwatch.engine.plugins import ADAPTERS
 
 _OFFLINE = {
     "CREWAI_DISABLE_TELEMETRY": "true",
@@ -58,10 +60,12 @@ def command() -> None:
 def _scene(
     title: str, framework: str, on_stall: str, limit: float = 2
 ) -> Iterator[tuple[Any, Watchdog]]:
-    installed = find_spec(_FRAMEWORKS[framework]) is not None
+    module = _FRAMEWORKS[framework]
+    installed = find_spec(module) is not None
     where = framework if installed else f"plain Python, as {framework} isn't installed"
     click.secho(f'\n{title} ({where}; on_stall="{on_stall}")\n', bold=True)
-    package = f"stallwatch_{framework.lower()}" if installed else "stallwatch"
+    adapters = (e.module for e in entry_points(group=ADAPTERS) if e.name.split(".")[0] == module)
+    package = next(adapters).partition(".")[0] if installed else "stallwatch"
     demo = importlib.import_module(f"{package}.demo")
     with (
         Watchdog(stall_after=limit, on_stall=on_stall, on_incident=_show) as watchdog,
