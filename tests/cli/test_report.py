@@ -40,6 +40,14 @@ def report(tmp_path):
     return report
 
 
+@pytest.mark.parametrize("wanted", ["chat-5521", "thread_id=chat-5521"])
+def test_a_conversations_id_finds_its_incidents(report, wanted):
+    ours = replace(DEADLOCK, id="c0ffee", ids={"thread_id": "chat-5521"})
+    text = report(f"{LOG}{ours.to_json()}\n", "--run", wanted).stdout
+    assert "Ids: thread_id=chat-5521" in text
+    assert text.endswith("1 incident (deadlock: 1); 1 unresolved.\n")
+
+
 def test_each_incident_is_printed_once_with_its_end(report):
     text = report(LOG).stdout
     assert text.count('Stalled: "révision"') == 1

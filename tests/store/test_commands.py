@@ -28,7 +28,7 @@ def start(watch, place, cli):
     """Starts a run that hangs in a thread, and returns the list that its error will go to."""
     watchdog, over = watch(store=place.url), threading.Event()
 
-    def start(name, id=None, waits_on=None):
+    def start(name, id=None, waits_on=None, ids=None):
         errors, inside = [], threading.Event()
 
         def work():
@@ -39,7 +39,7 @@ def start(watch, place, cli):
 
         def call():
             try:
-                with watchdog.run(name, id=id) as run:
+                with watchdog.run(name, id=id, ids=ids) as run:
                     run.step("fetch", agent="researcher").call(work)
             except stallwatch.StallError as error:
                 errors.append(error)
@@ -94,6 +94,18 @@ def test_dump_names_the_line_before_any_limit_and_alerts_nobody(cli, start):
     [culprit] = json.loads(cli("dump", "research", "--json").output)["culprits"]
     assert (culprit["where"].endswith(line), culprit["blocked_on"]) == (True, "sleep")
     assert start.watchdog.opened == []
+
+
+def test_the_commands_find_a_run_by_its_conversations_ids(cli, start):
+    cancelled = start("support", ids={"thread_id": "chat-1", "user_id": 17})
+    other = start("support", ids={"thread_id": "chat-2", "user_id": 17})
+    [run] = json.loads(cli("top", "chat-1", "--json").output)["runs"]
+    assert run["ids"] == {"thread_id": "chat-1", "user_id": "17"}
+    assert cli("top", "user_id=17").output.count("thread_id=chat-") == 2
+    assert "Ids: thread_id=chat-2, user_id=17" in cli("dump", " thread_id=chat-2").output
+    assert '2 open runs go by "17"' in cli("cancel", "17").output
+    assert cli("cancel", "chat-1").exit_code == 0
+    assert (len(until(lambda: cancelled)), other) == (1, [])
 
 
 def test_cancel_stops_that_run_and_no_other(cli, start):
