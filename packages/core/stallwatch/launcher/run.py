@@ -91,7 +91,7 @@ def prepare(
         if path:
             command.become(path, words, record)
         else:
-            from stallwatch.launcher.script import launch
+            from stallwatch.cpython.script import launch
 
             auto.start(record)
             if "STALLWATCH_PING_WHEN_IDLE" in os.environ:

@@ -51,7 +51,9 @@ def _new_main() -> ModuleType:
     # The launcher's frames stay on the stack. By this name no diagnosis takes them for the user's.
     sys.modules["__main__"].__name__ = "stallwatch.__main__"
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     return main
 
 
