@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 from autogen_agentchat.teams import RoundRobinGroupChat
 
-import stallwatch_autogen
-from stallwatch_autogen import StallwatchIntervention, internals
+from stallwatch_autogen import StallwatchIntervention
 from stallwatch_autogen import watch as watched
-from stallwatch_autogen.wrappers import _MESSAGES
+from stallwatch_autogen.agentchat import adapter
 from support import run_program
 from support.teams import Acting, Speaker
 
@@ -40,10 +39,28 @@ def test_what_cannot_be_watched_is_refused():
         watched(Speaker("a"), run_id=["order-17"])
 
 
+def test_the_package_works_without_autogen(tmp_path):
+    program = """
+        import sys
+        sys.modules["autogen_core"] = None
+        import stallwatch_autogen
+
+        try:
+            stallwatch_autogen.watch(object())
+        except TypeError as error:
+            print(error)
+        from stallwatch_autogen import StallwatchIntervention
+    """
+    done = run_program(tmp_path, program)
+    assert "expected an AutoGen team" in done.stdout
+    assert 'pip install "stallwatch[autogen]"' in done.stderr
+
+
 def test_every_seam_is_there():
-    stallwatch_autogen.probe()
-    found = stallwatch_autogen.seams.found
-    assert found["autogen_agentchat.teams:BaseGroupChat.run_stream"]
+    adapter.probe()
+    found = adapter.found
+    names = {place.partition(":")[2] for place in found}
+    assert {"BaseGroupChat.run_stream", "BaseGroupChat._output_message_queue"} <= names
     assert [place for place, there in found.items() if not there] == []
 
 
@@ -119,8 +136,9 @@ WITHOUT_SEAMS = """
     from autogen_agentchat.teams import DiGraphBuilder, GraphFlow
     from autogen_core import DefaultInterventionHandler
 
-    import stallwatch.adapter, stallwatch_autogen
-    from stallwatch_autogen import StallwatchIntervention, seams, watch
+    import stallwatch
+    from stallwatch_autogen import StallwatchIntervention, watch
+    from stallwatch_autogen.agentchat import adapter as seams
     from support.teams import *
 
     class Upper(DefaultInterventionHandler):
@@ -152,7 +170,8 @@ WITHOUT_SEAMS = """
     def hide(gone):
         get, read = seams.get, seams.read
         seams.get = lambda place, why: get(place + "_gone" * (place == gone), why)
-        seams.read = lambda owner, name, why: read(owner, name + "_gone" * (name == gone), why)
+        lost = gone.rpartition(".")[2]
+        seams.read = lambda owner, name, why: read(owner, name + "_gone" * (name == lost), why)
 
     for gone in sys.argv[1:]:  # wrappers go in once in a process
         if os.fork() == 0:
@@ -167,11 +186,9 @@ WITHOUT_SEAMS = """
 
 
 def test_the_result_is_the_same_without_any_one_private_attribute(tmp_path):
-    attributes = set(re.findall(r'"(_[a-z_]+)"', Path(internals.__file__).read_text()))
-    runtime = "autogen_core:SingleThreadedAgentRuntime"
-    places = [*_MESSAGES, f"{runtime}._invoke_agent_factory", "autogen_core:ComponentBase"]
-    names = ["nothing", *places, *sorted(attributes)]
-    assert len(attributes) > 10
+    adapter.probe()
+    names = ["nothing", *(place for place in adapter.found if re.search(r"Runtime|:.*\._", place))]
+    assert len(names) > 25
     done = run_program(tmp_path, WITHOUT_SEAMS, after=names)
     result = ["HI", "Go.", "12 euros", "last 1", 0]
     assert done.stdout.splitlines() == [f"{name} {result}" for name in names], done.stderr

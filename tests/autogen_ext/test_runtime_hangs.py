@@ -165,8 +165,9 @@ async def test_stop_when_idle_after_a_dropped_message_is_a_deadlock(simulate):
         handlers = [StallwatchIntervention(watchdog), Censor()]
         runtime = await runtime_of(watchdog, handlers=handlers, clerk=echo)
         await runtime.publish_message("x", topic("clerk"))
-        with pytest.raises(StallError, match="dropped message"):
-            await runtime.stop_when_idle()
+        with pytest.raises(StallError, match="dropped message") as raised:
+            await runtime.stop_when_idle()  # never idle
+    assert raised.value.incident.culprits[0].where.endswith(line_with("never idle", __file__))
 
 
 async def test_a_hung_intervention_handler_is_the_culprit_and_lets_nothing_through(simulate):

@@ -249,6 +249,35 @@ async def test_the_managers_own_work_can_be_the_culprit(simulate, part):
     assert said(await team.run(task="Again."))[-1] == "buyer 1"
 
 
+@pytest.mark.parametrize("listing", [1, 2], ids=["for the model", "for a call"])
+async def test_a_workbenchs_tool_list_can_be_the_culprit(simulate, listing, caplog):
+    class Slow(Remote):
+        listed = 0
+
+        async def list_tools(self):
+            self.listed += 1
+            return await (forever() if self.listed == listing else super().list_tools())
+
+    watchdog = simulate(stall_after=1, on_stall="abort")
+    async with nothing_left(watchdog):
+        with pytest.raises(StallError) as raised:
+            await watched(buyer(workbench=Slow()), watchdog).run(task="Order.")
+    assert raised.value.incident.culprits[0].path == ["buyer", "Slow.list_tools"]
+    assert not [record for record in caplog.records if record.name != "stallwatch"]
+
+
+async def test_a_workbenchs_start_can_be_the_culprit(simulate):
+    class Slow(Remote):
+        async def start(self):
+            await forever()
+
+    watchdog = simulate(stall_after=1, on_stall="abort")
+    with pytest.raises(StallError) as raised, watchdog.run("shop"):
+        async with Slow():
+            pass
+    assert raised.value.incident.culprits[0].path == ["shop", "Slow.start"]
+
+
 async def test_a_fallback_can_choose_the_speaker(simulate):
     watchdog = simulate(stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "idler"))
     team = team_of(SelectorGroupChat, Speaker("buyer"), selector_func=never)
@@ -292,8 +321,9 @@ async def test_a_dropped_reply_leaves_everybody_waiting(simulate):
     runtime = SingleThreadedAgentRuntime(intervention_handlers=[Censor()])
     runtime.start()
     team = watched(team_of(RoundRobinGroupChat, Speaker("a"), runtime=runtime), watchdog)
-    with pytest.raises(StallError, match="everybody waits"):
-        await team.run(task="Speak.")
+    with pytest.raises(StallError, match="everybody waits") as raised:
+        await team.run(task="Speak.")  # gets no result
+    assert raised.value.incident.culprits[0].where.endswith(line_with("gets no result", __file__))
     await runtime.stop()
 
 

@@ -188,7 +188,7 @@ async def test_a_blocked_loop_never_makes_a_team_look_idle(watch):
     running = asyncio.create_task(team.run(task="Go."))
     await asyncio.sleep(0)
     [run] = watchdog.engine.runs
-    while not run.notes.is_idle():  # between its last message and its return
+    while not run.origin.is_idle():  # between its last message and its return
         await asyncio.sleep(0)
     time.sleep(2)
     assert said(await running)[-1] == "a 1"

@@ -5,6 +5,7 @@ wrappers that turn a spec into steps.
 """
 
 from stallwatch.adapter.background import in_background
+from stallwatch.adapter.detached import DetachedStep, OpenEndedRun
 from stallwatch.adapter.legacy import AFTER_THE_WORK, CONTROL_FLOW, PASS_THROUGH
 from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
 from stallwatch.adapter.rows import AllOrNone, Compared, Pause, Tokens
@@ -26,11 +27,13 @@ from stallwatch.adapter.specs import (
 from stallwatch.adapter.table import Adapter
 from stallwatch.adapter.wrappers import Begin, as_scope, as_step, as_stream, begun, inside
 from stallwatch.cpython.frames import innermost_own_line
+from stallwatch.integrations.mcp import explain_mcp_wait
 from stallwatch.model.extras import require
 from stallwatch.model.guard import fault, guarded, warn_once
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.tracking.laps import reads_as_failure
+from stallwatch.tracking.remote import RemoteWait
 from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
@@ -45,12 +48,15 @@ __all__ = [
     "Begin",
     "Call",
     "Compared",
+    "DetachedStep",
     "Entry",
     "Internal",
     "InternalStep",
     "Mark",
     "Model",
+    "OpenEndedRun",
     "Pause",
+    "RemoteWait",
     "Run",
     "RunId",
     "Seams",
@@ -76,6 +82,7 @@ __all__ = [
     "compare_by",
     "current",
     "distinct",
+    "explain_mcp_wait",
     "fault",
     "for_each_subclass",
     "guarded",
