@@ -33,7 +33,8 @@ def imports():
 
 def _spawn(folder, words, env):
     """The CPU seconds and the peak megabytes of one Python process."""
-    variables = os.environ | {"XDG_STATE_HOME": folder} | env
+    variables = os.environ | {"XDG_STATE_HOME": folder, "PATH": str(Path(sys.executable).parent)}
+    variables |= {"PYTHONDONTWRITEBYTECODE": "", **env}  # an installed package has its bytecode
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen([sys.executable, *words.split()], cwd=folder, env=variables, **quiet)
     _, process.returncode, usage = os.wait4(process.pid, 0)
