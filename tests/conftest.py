@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,9 @@ from support.model_server import ModelServer
 os.environ.update(OFFLINE)
 for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOTIFLY_"))]:
     del os.environ[name]
+
+# A background job starts with Ctrl-C ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,7 @@
 """`silent_after="auto"`."""
 
 import json
+import threading
 
 import pytest
 from click.testing import CliRunner
@@ -119,6 +120,35 @@ def test_a_step_that_waits_for_another_is_not_blamed(learning):
         with run.step("ask"), waiting_on("build"):
             dog.advance(100, tick=1)
     assert dog.opened == []
+
+
+@pytest.mark.parametrize("policy", ["recover", "retry", "abort"])
+@pytest.mark.parametrize("kind", ["model", "tool"])
+def test_before_the_ordinary_limit_only_a_model_call_is_made_again_and_once(learning, kind, policy):
+    dog, release, tries = learning(on_stall=policy), threading.Event(), []
+
+    def ask():
+        tries.append(dog.clock.now)
+        return release.wait()
+
+    def work():
+        with dog.run("job") as run:
+            tries.append(run.step("ask", kind=kind).call(ask))
+
+    (thread := threading.Thread(target=work)).start()
+    expected = 2 if kind == "model" and policy != "abort" else 1
+    try:
+        for count, seconds in ((1, 21), (expected, 250)):
+            while len(tries) < count:
+                dog.look()
+                release.wait(0.01)
+            release.wait(0.05)  # so that it is in its wait
+            dog.advance(seconds, tick=1)
+    finally:
+        release.set()
+        thread.join()
+    assert (len(tries), tries[-1]) == (expected + 1, True)
+    assert [each.priority for each in (*dog.opened, *dog.having("escalated"))] == [5]
 
 
 def test_history_is_bounded_and_a_flood_of_names_spares_the_common_ones(learning, monkeypatch):

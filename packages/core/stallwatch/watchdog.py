@@ -23,6 +23,7 @@ from stallwatch.detectors import (
 from stallwatch.detectors.scene import Detector
 from stallwatch.engine.default import default
 from stallwatch.engine.engine import Engine
+from stallwatch.engine.health import Health, health_of
 from stallwatch.engine.plugins import on_import
 from stallwatch.http import plugin as http
 from stallwatch.integrations import mcp
@@ -122,6 +123,10 @@ class Watchdog:
     def cancel(self, run_id: str) -> bool:
         """Stop a run and all inside it; its caller gets a `StallError`. False if it isn't open."""
         return self.engine.cancel(str(run_id))
+
+    def health(self) -> Health:
+        """For a liveness probe: false if the watchdog is stuck, or the process beyond its help."""
+        return health_of(self.engine)
 
     def look(self) -> None:
         """Look at the runs that are due. Only a watchdog with a `clock` of its own needs this."""

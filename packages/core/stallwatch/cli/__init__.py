@@ -13,7 +13,18 @@ import click
 
 from stallwatch.alerts.secrecy import masked
 
-COMMANDS = ("run", "report", "check", "monitor", "top", "dump", "cancel", "limits", "demo")
+COMMANDS = (
+    "run",
+    "report",
+    "check",
+    "monitor",
+    "top",
+    "dump",
+    "cancel",
+    "limits",
+    "health",
+    "demo",
+)
 URL_LIKE = re.compile(r"[a-z][a-z0-9+]+(:/|//)", re.IGNORECASE)
 
 

@@ -24,6 +24,7 @@ SLOW_TICK = 0.5  # while nothing is due, only to notice a suspension
 LINGER = 5.0  # after the last run, so that a string of short runs needs no waking
 LOST_TIME = 0.5  # a tick that comes this late means that the process was not running
 EXIT_FLUSH = 5.0
+OVERDUE = 30.0  # a look that takes this long is stuck, even if the supervisor can't say so
 SHARE_OF_CPU = 0.02  # ticks that cost more than this come further apart, up to SLOW_TICK
 
 
@@ -61,7 +62,7 @@ class Scheduler:
         self._stirred = self.next_tick = -inf  # what falls due before the tick must wake the thread
         self._pause = inf
         self._cost = 0.0  # of a tick, on average
-        self.ticked, self._spent = monotonic(), 0.0
+        self._ticked, self._spent = monotonic(), 0.0
         self._last_thread: threading.Thread | None = None
         self._run_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._main_ended: float | None = None
@@ -108,6 +109,12 @@ class Scheduler:
         if self._worker is not None:
             self._worker.wake()
 
+    @property
+    def is_stuck(self) -> bool:
+        """One of its threads is stuck, replaced or not. In a finaliser, it stops all collection."""
+        overdue = self._pause < inf and monotonic() > self._ticked + OVERDUE
+        return self._worker is not None and (self._worker.has_stuck_thread or overdue)
+
     def leaving_since(self, engine: Scheduled) -> float | None:
         """When the main thread ended, for the one engine that reports for the whole process.
 
@@ -143,8 +150,8 @@ class Scheduler:
 
     def _tick(self) -> None:
         now, spent = monotonic(), time.process_time()
-        elapsed, working = now - self.ticked, spent - self._spent
-        self.ticked, self._spent = now, spent
+        elapsed, working = now - self._ticked, spent - self._spent
+        self._ticked, self._spent = now, spent
         lost = 0.0
         if self._pause == inf:
             self._stirred = now

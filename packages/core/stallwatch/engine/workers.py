@@ -76,6 +76,10 @@ class Worker:
         """Whether the caller is this worker's thread, and has not been replaced."""
         return threads.real_ident() == self._thread.ident
 
+    @property
+    def has_stuck_thread(self) -> bool:
+        return self._stuck > 0
+
     def wake(self) -> None:
         self._alarm.set()
 

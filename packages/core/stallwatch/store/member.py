@@ -68,7 +68,7 @@ class Member:
     ) -> Receipt:
         """Send the changes, or everything if the store turns out to lack what they build on."""
         incidents, before = self._incidents.copy(), self._sent
-        self._sent = incidents
+        self._sent, self.card.has_runs = incidents, has_runs
         keep = base.KEEP if has_runs or (self.card.monitor and incidents) else base.KEEP_EMPTY
         if self.in_step and time.monotonic() < self.rewritten + REWRITE_EVERY:
             changes = {

@@ -10,6 +10,7 @@ from math import inf
 
 from stallwatch.cpython.processes import is_child
 from stallwatch.engine.engine import Engine
+from stallwatch.engine.health import health_of
 from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import guarded
 from stallwatch.store.base import Change, Store, StoreError
@@ -128,12 +129,15 @@ class Publisher:
         looked_at, self._looked_at = self._looked_at, set()
         changes = self._changes(set(self._runs), [*looked_at, *self._peers.runs()])
         self._listed = listed = listed or bool(ledger.entries)
+        engine = self._engine()
+        problems = health_of(engine).problems if engine else ()
         owing = listed or member.has_incidents or member.down_since is not None
+        owing = owing or bool(problems or member.card.problems)
         due = now >= self._written + BEAT
         if not (changes or ledger.progress or ledger.groups or (owing and due)):
             return
         self._written = now
-        member.card.unlisted = ledger.unlisted
+        member.card.unlisted, member.card.problems = ledger.unlisted, problems
         has_runs = bool(ledger.entries)
         receipt = member.write(changes, ledger.everything, ledger.progress, has_runs=has_runs)
         self._listed, self._latency = has_runs, time.monotonic() - now
@@ -142,7 +146,7 @@ class Publisher:
             if request := Reader().read(body, Request):
                 self._serve(request)
         self._peers.read(receipt.news, self._clock())
-        if (engine := self._engine()) is not None:
+        if engine is not None:
             self.knots.check(engine)
 
     def _changes(self, open_runs: set[Run], urgent: list[Run]) -> dict[str, Change]:
