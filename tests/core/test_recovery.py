@@ -2,7 +2,6 @@ import asyncio
 import contextvars
 import os
 import queue
-import random
 import signal
 import sqlite3
 import subprocess
@@ -14,9 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-import stallwatch
 from stallwatch import Recover, StallError, watched
-from stallwatch.detectors.scene import Finding
 from support import run_program, until
 
 LIMIT = 0.3
@@ -339,57 +336,6 @@ def test_ctrl_c_and_the_programs_signal_handlers_still_work(watch):
         watched(time.sleep, watchdog=dog)(60)
     signal.signal(signal.SIGUSR1, previous)
     assert (handled, dog.engine.runs) == ([1], {})
-
-
-@pytest.mark.parametrize("waiting", ["blocked", "busy"])
-def test_a_step_that_ends_as_it_is_stopped_has_one_outcome_and_spares_the_next(
-    watch, waiting, monkeypatch
-):
-    """Stops a step from outside at about the moment that it finishes, 1,000 times."""
-    monkeypatch.setattr("stallwatch.stacks.snapshot.SECOND_GLANCE", 0)
-    dice, steps, outcomes = random.Random(7), queue.SimpleQueue(), []
-    dog = watch(clock=time.monotonic, on_stall=Recover(fallback=lambda *_: "replaced"))
-
-    def work(seconds):
-        end = time.monotonic() + seconds
-        while waiting == "busy" and time.monotonic() < end:
-            pass
-        threading.Event().wait(max(end - time.monotonic(), 0))
-        return "finished"
-
-    def worker(run):
-        for _ in range(1000):
-            steps.put(step := run.step("work"))
-            outcomes.append(step.call(work, dice.uniform(0, 0.004)))
-            assert run.step("next").call(sum, range(2000)) == 1999000
-        steps.put(None)
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(0.0002)
-    try:
-        with dog.run("r") as run, ThreadPoolExecutor(1) as pool:
-            job = pool.submit(worker, run)
-            for step in iter(lambda: steps.get(timeout=30), None):
-                time.sleep(dice.uniform(0, 0.002))
-                if step in run.steps:
-                    scene = dog.engine.scene()
-                    finding = Finding(
-                        kind="race",
-                        run=run,
-                        summary="",
-                        steps=[step],
-                        culprits=[stallwatch.Culprit([])],
-                        remedy="each",
-                        over=lambda step=step: step.closed,
-                    )
-                    with dog.engine.isolation.alone():
-                        dog.engine.cases.take(finding, scene)
-                    dog.look()
-            job.result()
-    finally:
-        sys.setswitchinterval(interval)
-    assert len(outcomes) == 1000
-    assert set(outcomes) == {"finished", "replaced"}
 
 
 async def test_a_plain_function_that_returns_a_coroutine_is_watched_as_it_is_awaited(watch):

@@ -29,6 +29,7 @@ class Interrupts:
         self.sent = 0
         self.due = now
         self.queued = False  # an exception is waiting for the thread to wake
+        self.in_request = False  # the HTTP layer has been asked to end its request
         self.search: Search | None = None
 
     @property

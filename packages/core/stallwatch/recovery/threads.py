@@ -34,10 +34,12 @@ from stallwatch.tracking.steps import Step
 
 STILL = 0.3  # a thread that stays at one instruction for so long is blocked there
 WAKE = 0.7  # for a wait that we can't end to end by itself
+PICKY = 0.3  # for so long, only the end of a lap will do for a running thread
 SEARCH = 5.0  # for a running thread to pass a safe place, or for an import to finish
 BURST = 0.02  # of each tick, the time spent following one running thread
 
 _CONDITION_WAIT = "threading.Condition.wait"
+_FAIL_WHEN_SHUT = ("send", "write", "connect", "handshake")
 
 
 def can_wake(step: Step, sighting: Sighting) -> bool:
@@ -69,7 +71,7 @@ def interrupt(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
         return True
     if now >= search.still_since + STILL and safe_points.calls(place):
         return sender.at_blocked_call(place) or now < search.still_since + STILL + WAKE
-    lasting = search.frames if now >= search.since + STILL else None
+    lasting = search.frames if now >= search.since + PICKY else None
     found = sender.while_running(lasting)
     return found or now < search.since + SEARCH
 
@@ -110,6 +112,7 @@ class _Sender:
         interrupts.stop.enforce()
         if ended := bool(io.abort()):
             interrupts.count(self._now)
+            interrupts.in_request = True
         return ended
 
     def at_wait(self, place: Place) -> bool:
@@ -125,13 +128,16 @@ class _Sender:
         block = self._sighting.block
         if not self._is_as_sighted(place) or self.is_at_lock(place):
             return False
-        if (wake := waking.waker(self._step, block)) is None:
+        wake = waking.waker(self._step, block)
+        if self._interrupts.in_request and self._step.io and self._step.io.in_flight:
+            wake = None  # the HTTP layer has left the socket open, as others share it
+        if wake is None:
             return waking.only_waits(block) and self.at_blocked_call(place)
         if signals.can_signal(self._thread) and block.socket:
             return self.at_blocked_call(place)  # which spares the connection
         # A call that fails when it is woken has its own error. One of ours on top of that would
         # surface in the clean-up for it.
-        if block.descriptor is not None or safe_points.calls(place, "send", "write"):
+        if block.descriptor is not None or safe_points.calls(place, *_FAIL_WHEN_SHUT):
             if sent := self._interrupts.applies:
                 self._interrupts.count(self._now)
                 self._forbid_resending(place)

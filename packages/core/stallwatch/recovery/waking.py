@@ -29,12 +29,21 @@ def waker(step: Step, block: Block) -> Wake | None:
     if block.reason in (Reason.CHILD, Reason.CHILD_OUTPUT):
         is_own = block.pids and all(_is_own_child(step, pid) for pid in block.pids)
         return partial(_kill_trees, block.pids) if is_own else None
-    # The HTTP layer ends its own requests, as it knows whether others share the connection.
-    if block.reason is not Reason.SOCKET or (step.io is not None and step.io.in_flight):
+    if block.reason is Reason.CONNECT and block.socket and _is_connecting(block.socket):
+        return partial(shut, block.socket)
+    if block.reason is not Reason.SOCKET:
         return None
     if block.descriptor is not None:
         return partial(_shut_descriptor, block.descriptor)
     return partial(shut, block.socket) if block.socket and block.timeout is not ... else None
+
+
+def _is_connecting(sock: socket.socket) -> bool:
+    """One that listens, or takes datagrams, serves others too."""
+    with suppress(OSError):
+        listens = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        return sock.type == socket.SOCK_STREAM and not listens
+    return False
 
 
 def only_waits(block: Block) -> bool:
