@@ -24,6 +24,7 @@ from stallwatch.adapter import (
     current,
     next_try,
 )
+from support import line_with
 
 SOURCE = """
 class Handoff(Exception):
@@ -353,3 +354,23 @@ def test_a_pickled_mark_holds_no_settings_and_finds_its_watchdog_again(watch):
     elsewhere = Mark.__new__(Mark)
     elsewhere.__setstate__({"watchdog": b"unknown", "run_id": None})
     assert elsewhere.watchdog is default_watchdog()
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_stream_that_hangs_after_its_first_item_is_stopped_at_its_own_line(watch, awaited):
+    def rows():
+        yield 1
+        threading.Event().wait()  # sync row
+
+    async def arows():
+        yield 1
+        await asyncio.Event().wait()  # async row
+
+    async def read(stream):
+        return [row async for row in stream]
+
+    stream = watched(arows if awaited else rows, watchdog=watch(stall_after=0.3, on_stall="abort"))
+    with pytest.raises(StallError) as stopped:
+        asyncio.run(read(stream())) if awaited else list(stream())
+    line = line_with("async row" if awaited else "sync row", __file__)
+    assert stopped.value.incident.culprits[0].where.endswith(line)

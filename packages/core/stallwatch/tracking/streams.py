@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
+from types import AsyncGeneratorType
 from typing import Any, Generic, Self, TypeVar
 
 from stallwatch.tracking.steps import CURRENT, Step
@@ -26,44 +27,54 @@ class _Source:
         self.make = make
         self.items: Any = None
         self.result: Any = None
+        self.next: Any = None  # the job that gets its next item, with no Python frame of its own
+
+    def _run(self, items: Iterable[Any]) -> Generator[Any, Any, None]:
+        self.result = yield from items
 
     def first(self) -> Any:
-        self.items = iter(self.make())
-        return self.pull(next, self.items)
-
-    def pull(self, advance: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return advance(*args)
-        except StopIteration as end:
-            self.result = end.value
-            return _END
+        self.items = self._run(self.make())
+        self.next = (next, (self.items, _END), {})
+        return next(self.items, _END)
 
     async def afirst(self) -> Any:
         self.items = aiter(self.make())
-        return await self.apull(_first_anext, self.items)
+        # `anext` with a default restarts the awaitable of a hand-written iterator at each wake.
+        native = type(self.items) is AsyncGeneratorType
+        call = (anext, (self.items, _END)) if native else (_apull, (anext, self.items))
+        self.next = (*call, {})
+        return await _apull(_first_anext, self.items)
 
-    async def apull(self, advance: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return await advance(*args)
-        except StopAsyncIteration:
-            return _END
+
+def _pull(advance: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return advance(*args)
+    except StopIteration:
+        return _END
+
+
+async def _apull(advance: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return await advance(*args)
+    except StopAsyncIteration:
+        return _END
 
 
 class _Running:
     """Entered for each stretch in which the generator runs."""
 
-    __slots__ = ("closing", "step", "token")
+    __slots__ = ("clock", "closing", "run", "step", "token")
 
     def __init__(self, step: Step) -> None:
-        self.step, self.closing = step, False
+        self.step, self.run, self.clock, self.closing = step, step.run, step.run.clock, False
 
     def __enter__(self) -> None:
-        step = self.step
-        run = step.run
+        step, run = self.step, self.run
         if step.parked:
-            now = run.clock()
+            now = self.clock()
             if step is run:  # the reader's time doesn't count, but an item is no progress in itself
-                run.moved += now - max(run.moved, step.alive)
+                moved = run.moved
+                run.moved = now if moved >= step.alive else moved + now - step.alive
             step.alive = now
             step.parked = False
             if now + run.settle < run.due:
@@ -75,9 +86,9 @@ class _Running:
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         step = self.step
         step.job = None  # an item that is out can't be taken back
-        step.alive = step.run.clock()
+        step.alive = now = self.clock()
         if step.parent is not None:
-            step.parent.alive = step.alive
+            step.parent.alive = now
         step.parked = True
         if kind is not GeneratorExit:
             CURRENT.reset(self.token)
@@ -114,14 +125,13 @@ def iterate(
                 except GeneratorExit:
                     raise
                 except BaseException as thrown:
-                    if not hasattr(source.items, "throw"):
-                        raise
-                    job = (source.pull, (source.items.throw, thrown), {})
+                    job = (_pull, (source.items.throw, thrown), {})
                 else:
-                    args = (next, source.items) if sent is None else (source.items.send, sent)
-                    job = (source.pull, args, {})
+                    job = source.next
+                    if sent is not None:
+                        job = (_pull, (source.items.send, sent), {})
         finally:
-            if hasattr(source.items, "close"):
+            if source.items is not None:
                 running.closing = True
                 with running:
                     source.items.close()
@@ -164,10 +174,11 @@ async def aiterate(
                 except BaseException as thrown:
                     if not hasattr(source.items, "athrow"):
                         raise
-                    job = (source.apull, (source.items.athrow, thrown), {})
+                    job = (_apull, (source.items.athrow, thrown), {})
                 else:
-                    args = (anext, source.items) if sent is None else (source.items.asend, sent)
-                    job = (source.apull, args, {})
+                    job = source.next
+                    if sent is not None:
+                        job = (_apull, (source.items.asend, sent), {})
         finally:
             running.closing = True
             with running:
