@@ -102,7 +102,9 @@ class Case:
 
     @property
     def has_killed_the_run(self) -> bool:
-        return any(stop.has_killed_the_run for stop in self.stops)
+        """Its own abort counts, and so does another incident's."""
+        aborted = self.run is not None and self.run.interrupted and is_aborted(self.run)
+        return aborted or any(stop.has_killed_the_run for stop in self.stops)
 
     def outcome(self) -> str:
         if self.run is None:
@@ -225,7 +227,9 @@ def _close(case: Case, now: float) -> None:
     if (run := case.run) is not None:
         run.cases = tuple(other for other in run.cases if other is not case)
         run.look_soon(now)
-    case.announce(case.incident, "resolved", case.outcome())
+    case.announce(
+        replace(case.incident, stopped=case.has_killed_the_run), "resolved", case.outcome()
+    )
 
 
 def _cases_of(finding: Finding) -> list[Case]:

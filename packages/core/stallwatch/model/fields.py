@@ -78,6 +78,7 @@ class IncidentFields:
     outcome: str = ""  # how it was resolved, or what is still running when escalated
     lasted: float | None = None  # from opening to this status
     urgency: int | None = None  # a priority of its own, for a warning and for what that became
+    stopped: bool = False  # it was resolved by ending the run
 
     @staticmethod
     def priority_of(kind: str, urgency: int | None) -> int:
@@ -86,6 +87,11 @@ class IncidentFields:
     @property
     def recovery_failed(self) -> bool:
         return self.status == "escalated" and self.urgency is None
+
+    @property
+    def all_clear(self) -> bool:
+        """Whether a page for it may be closed. A run that was killed still needs a person."""
+        return self.status == "resolved" and not self.stopped
 
     @property
     def priority(self) -> int:

@@ -21,6 +21,8 @@ def title(incident: IncidentFields) -> str:
         after = "" if incident.lasted is None else f" after {spoken(incident.lasted)}"
         if incident.kind == "breaker":
             return f"Circuit breaker closed{after}"
+        if incident.stopped:
+            return f'Run stopped{after}: "{incident.run}" was aborted for its {noun(incident)}'
         return f'Resolved{after}: the {noun(incident)} in "{incident.run}"'
     if incident.recovery_failed:
         if incident.kind == "cancelled":
