@@ -1,10 +1,12 @@
 """Checkpointers, stores, retry policies, ids and pickling."""
 
 import asyncio
+import gc
 import pickle
 import threading
 import time
 import uuid
+import weakref
 from typing import TypedDict
 
 import pytest
@@ -188,3 +190,32 @@ async def test_what_a_reader_throws_into_a_graphs_stream_reaches_it(dog):
     with pytest.raises(KeyError):
         await stream.athrow(KeyError())
     assert not dog.engine.runs
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_value_lives_longer_than_it_would_unwatched(dog, mode):
+    class Value(dict):
+        def __init__(self):
+            made.append(weakref.ref(self))
+
+    fetch = tool("fetch", description="Fetch.")(lambda word: Value())
+    llm, made = FakeListChatModel(responses=["abc"]), []
+
+    def node(state):
+        fetch.invoke("x")
+        llm.invoke("q", extra=Value())
+        list(llm.stream("q", extra=Value()))
+        get_store().put(("notes",), "key", Value())
+        get_store().delete(("notes",), "key")
+        return {"text": Value()}
+
+    def survivors(options):
+        made.clear()
+        run(line_of(State, node, store=InMemoryStore()), {"text": Value()}, options, mode)
+        return [reference() is not None for reference in made]
+
+    gc.disable()
+    try:
+        assert survivors(config(dog)) == survivors({})
+    finally:
+        gc.enable()

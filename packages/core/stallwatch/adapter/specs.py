@@ -200,6 +200,10 @@ class InternalStep(Step):
     def close(self, error: BaseException | None = None) -> None:
         if not self.closed:
             self.forget()
+            # Its context holds it in turn, and that cycle would keep the call's arguments alive.
+            self.job = self.context = self.task = self.greenlet = self.io = self.output = None
+            if not self.stopping:
+                self.origin = None
 
 
 class Internal(Spec):
