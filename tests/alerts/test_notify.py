@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 import pytest
 import requests
@@ -27,7 +28,7 @@ def every_service_is_on_loopback(server, monkeypatch):
         requests.Session,
         "request",
         lambda self, method, url, **options: real(
-            self, method, url if url.startswith(server.url) else server.url, **options
+            self, method, server.url + urlsplit(url).path, **options
         ),
     )
 
@@ -68,6 +69,49 @@ def test_a_recovery_resolves_the_page(send, server):
     send(PAGERDUTY, *each_level()[:2])
     assert [push["event_action"] for push in server.pushes] == ["trigger", "resolve"]
     assert len({push["dedup_key"] for push in server.pushes}) == 1
+
+
+PAGERS = {
+    "opsgenie://key": "/v2/alerts",
+    "opsgenie://key?entity=agents": "/v2/alerts",
+    "jira://key": "/jsm/ops/integration/v2/alerts",
+}
+
+
+@pytest.mark.parametrize("url", PAGERS)
+@pytest.mark.parametrize("same_process", [True, False])
+def test_a_recovery_closes_its_own_alert_and_no_other(send, server, url, same_process):
+    server.body = b'{"result": "Request will be processed", "requestId": "r"}'
+    first, second = stall(host="one"), stall(host="two")
+    over = replace(first, status="resolved")
+    for incidents in [(first, second, over)] if same_process else [(first, second), (over,)]:
+        send(url, *incidents)
+    close = f"{PAGERS[url]}/{server.pushes[0]['alias']}/close?identifierType=alias"
+    assert [request.path for request in server.requests] == [PAGERS[url], PAGERS[url], close]
+    assert server.requests[2].headers["Authorization"] == "GenieKey key"
+
+
+def test_a_killed_run_leaves_its_page_open(send, server):
+    server.body = b'{"requestId": "r"}'
+    first = stall()
+    last = replace(first, status="resolved", stopped=True)
+    send("opsgenie://key", first, last)
+    assert server.requests[1].path.endswith("/notes?identifierType=alias")
+    assert server.pushes[1]["note"].startswith("Run stopped")
+    server.requests.clear()
+    send(PAGERDUTY, first, last)
+    assert [push["event_action"] for push in server.pushes] == ["trigger", "trigger"]
+
+
+def test_a_warning_that_worsens_is_a_new_page_and_both_are_resolved(send, server):
+    early = stall(urgency=4)
+    late = replace(early, status="escalated", urgency=9)
+    send(PAGERDUTY, early, late, replace(late, status="resolved"))
+    warning, page, *ends = server.pushes
+    assert [push["payload"]["severity"] for push in (warning, page)] == ["warning", "critical"]
+    assert warning["dedup_key"] != page["dedup_key"]
+    closed = {push["dedup_key"] for push in ends if push["event_action"] == "resolve"}
+    assert closed == {warning["dedup_key"], page["dedup_key"]}
 
 
 def test_one_variable_may_hold_several_urls(send, server):

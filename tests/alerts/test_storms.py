@@ -181,3 +181,52 @@ def test_only_processes_that_are_lost_together_share_a_push_and_each_is_named():
     assert [(round(at), push.priority) for at, push in sent] == [(0, 10), (3, 5), (4, 10), (14, 10)]
     assert "Lost together: a.py (pid 1); b.py (pid 2)." in sent[1][1].lines
     assert ["c.py (pid 3)" in sent[2][1].title, "d.py (pid 4)" in sent[3][1].title] == [True, True]
+
+
+def killed(incident):
+    return replace(resolved(incident), stopped=True, outcome="The run was aborted.")
+
+
+def worsened(incident):
+    return replace(incident, status="escalated", urgency=9)
+
+
+@pytest.mark.parametrize(("count", "title"), [(1, "Run stopped"), (5, "1 of 5 runs aborted")])
+def test_a_killed_run_is_no_all_clear_even_among_runs_that_resumed(count, title):
+    first, *others = incidents = [stall() for _ in range(count)]
+    ends = [(5, killed(first)), *((6, resolved(each)) for each in others)]
+    [_, (_, last)] = play([*((0, each) for each in incidents), *ends])
+    assert not last.recovery
+    assert title in last.title
+
+
+def test_a_warning_that_worsens_pages_on_a_new_topic_and_one_recovery_closes_both():
+    early = stall(urgency=4)
+    late = worsened(early)
+    failed = replace(late, urgency=None)
+    sent = [push for _, push in play([(0, early), (9, late), (20, failed), (30, resolved(late))])]
+    assert [push.priority for push in sent] == [4, 9, 10, 2]
+    warning, page, again, over = sent
+    assert warning.topic != page.topic == again.topic == over.topic
+    assert (over.recovery, over.other_topics) == (True, [warning.topic])
+
+
+def test_a_page_is_not_folded_into_the_warnings_of_its_cause():
+    warnings = [stall(urgency=4) for _ in range(3)]
+    events = [*((0, each) for each in warnings), (9, worsened(warnings[0]))]
+    events += [(20, resolved(warnings[0])), (40, stall())]
+    sent = [push for _, push in play(events)]
+    assert [push.priority for push in sent] == [4, 9, 2, 9]
+    assert (sent[2].topic, sent[2].other_topics) == (sent[1].topic, [])
+
+
+def test_a_page_is_not_lost_among_too_many_warnings():
+    events = [(0, stall(host=f"host{n}", urgency=4)) for n in range(100)]
+    assert play([*events, (1, stall(host="other"))])[-1][1].priority == 9
+
+
+def test_recoveries_that_another_process_opened_close_each_of_their_topics():
+    plain, late = stall(), worsened(stall(urgency=4))
+    [(_, push)] = play([(0, resolved(plain)), (0, resolved(late))])
+    opened = [play([(0, each)])[0][1].topic for each in (plain, late)]
+    assert set(opened) <= {push.topic, *push.other_topics}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from typing import Any
 
 import httpx
@@ -35,6 +36,8 @@ class Endpoint:
 
     def _client(self) -> httpx.Client:
         """One for each request: they are rare, and a forked process must share no connection."""
+        if not isinstance(self._tls, ssl.SSLContext):  # gevent has replaced the class since
+            self._tls = httpx.create_ssl_context()
         return httpx.Client(verify=self._tls, timeout=TIMEOUT, headers={"User-Agent": "stallwatch"})
 
     def request(self, method: str, **options: Any) -> None:

@@ -4,17 +4,23 @@
 
 from __future__ import annotations
 
+import netrc  # noqa: F401  (or requests would import it at the first alert, on our thread)
 import re
 from collections.abc import Iterable
 from logging import LogRecord
 from typing import Any
+from urllib.parse import quote
 
 import apprise
+import requests
 from apprise.conversion import convert_between
+from apprise.plugins.jira import JIRA_API_LOOKUP
+from apprise.plugins.opsgenie import OPSGENIE_API_LOOKUP
 from apprise.utils.parse import parse_qsd
 
 from stallwatch.alerts.push import Push, Undelivered, shortened
 from stallwatch.alerts.secrecy import masked, unlogged
+from stallwatch.cpython.late_gevent import keep_urllib3_working
 from stallwatch.model.errors import SettingError
 from stallwatch.model.fields import QUIET, TOP, URGENT
 
@@ -33,6 +39,8 @@ _PRIORITIES: dict[str, tuple[object, ...]] = {
 }
 # The field by which a pager ties a recovery to its alert.
 _TOPIC_FIELDS = {"NotifyPagerDuty": "dedup", "NotifyOpsgenie": "alias", "NotifyJira": "alias"}
+_ALERT_APIS = {"NotifyOpsgenie": OPSGENIE_API_LOOKUP, "NotifyJira": JIRA_API_LOOKUP}
+_ALERT_ACTIONS = {"close": "close", "acknowledge": "acknowledge", "note": "notes"}
 # These draw Markdown even in what Apprise sends them as text.
 _ALWAYS_MARKDOWN = ("NotifyDiscord", "NotifyMattermost", "NotifyRocketChat", "NotifyZulip")
 _MENTION = re.compile(r"@|<(?=[!#]|at\b|users/)")
@@ -40,6 +48,8 @@ _MENTION = re.compile(r"@|<(?=[!#]|at\b|users/)")
 # mistyped one. Apprise's own splitter would drop such a URL, or add it to the one before.
 _BETWEEN_URLS = re.compile(r"(?<![\s,;])[\s,;]++(?=[\"']?\w*+(?::+[/\\]|//))")
 _AROUND_URLS = " \t\r\n,;"
+
+keep_urllib3_working()
 
 
 def services(urls: Iterable[str]) -> list[Service]:
@@ -96,14 +106,34 @@ class Service:
         level = (push.priority > QUIET) + (push.priority >= URGENT) + (push.priority >= TOP)
         if self._kind in _PRIORITIES:
             self._set("priority", _PRIORITIES[self._kind][level])
-        if self._kind in _TOPIC_FIELDS:
-            self._set(_TOPIC_FIELDS[self._kind], f"stallwatch-{push.topic}")
         kind = "success" if push.recovery else ("info", "warning", "failure", "failure")[level]
         title, body = self._written(push)
-        with unlogged() as records:
-            sent = self._apprise.notify(body, title, apprise.NotifyType(kind), TEXT)
-        if not sent:
-            raise _failure(records)
+        field = _TOPIC_FIELDS.get(self._kind)
+        several = push.recovery and field is not None and field not in self._chosen
+        for topic in (push.topic, *(push.other_topics if several else ())):
+            if field is not None:
+                self._set(field, f"stallwatch-{topic}")
+            with unlogged() as records:
+                sent = self._deliver(title, body, apprise.NotifyType(kind))
+            if not sent:
+                raise _failure(records)
+
+    def _deliver(self, title: str, body: str, kind: apprise.NotifyType) -> object:
+        service = self._service
+        if self._kind in _ALERT_APIS:
+            action = service.mapping[kind] if service.action == "map" else service.action
+            if path := _ALERT_ACTIONS.get(action):
+                return self._act_on_alert(path, f"{title}\n{body}")
+        return self._apprise.notify(body, title, kind, TEXT)
+
+    def _act_on_alert(self, action: str, note: str) -> object:
+        """By its alias. Apprise would go by the ids of the requests that this process has made."""
+        service = self._service
+        alerts = _ALERT_APIS[self._kind][service.region_name]
+        url = f"{alerts}/{quote(service.alias, safe='')}/{action}"
+        user = {"user": service.user} if service.user else {}
+        payload = {"source": "stallwatch", "note": note, **user}
+        return service._fetch(requests.post, url, payload, {"identifierType": "alias"})[0]
 
     def _written(self, push: Push) -> tuple[str, str]:
         """The title and the body. Apprise escapes only a body, and only for a format it knows."""

@@ -18,7 +18,8 @@ class Push:
     lines: Sequence[str]
     priority: int  # from 0 to 10
     topic: str  # the same for an alert, its updates and its recovery
-    recovery: bool = False
+    recovery: bool = False  # an all-clear, which closes the page
+    other_topics: Sequence[str] = ()  # further alerts that this recovery closes
 
     def text(self, limit: int, size: Callable[[str], int] = len, *, titled: bool = False) -> str:
         """The lines, after the title if `titled`. Who is stuck, on what and where is cut last."""

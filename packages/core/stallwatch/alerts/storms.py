@@ -3,19 +3,23 @@
 A storm is told of at once, updated when its count has changed and settled, and called off once.
 It outlives its last incident for a moment, because under a recovery policy the incidents of one
 outage don't overlap.
+
+A warning that becomes more urgent moves to a storm of its new priority, with a new topic, since a
+pager takes a second alert on one topic for a duplicate and wakes nobody.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Hashable
+from itertools import islice
 from math import inf
 
 from stallwatch.alerts.causes import cause_of
 from stallwatch.alerts.push import Push
 from stallwatch.model import text
 from stallwatch.model.durations import spoken
-from stallwatch.model.fields import QUIET
+from stallwatch.model.fields import QUIET, URGENT
 from stallwatch.model.incident import Incident
 
 HOLD = 0.05  # the first push waits this long for company
@@ -31,21 +35,32 @@ MAX_MEMBERS = 100_000  # past this a new storm begins
 MAX_NAMES = 5
 LOSS_WINDOW = 3.0  # processes that are lost further apart than this did not die together
 MAX_LOST_NAMED = 20
+MAX_TOPICS = 200  # that one recovery closes besides its own
 
 _MIXED, _LOST = "mixed", "process_lost"
+_STAGES = _FAILED, _OPEN = "recovery failed", "open"  # an incident can be in one storm of each
+
+
+def _topics(incident: Incident) -> list[str]:
+    """The topics that an incident has had, unless it was folded into another's storm."""
+    return [incident.id, *([f"{incident.id}-{incident.urgency}"] if incident.urgency else [])]
 
 
 class Storm:
-    def __init__(self, key: Hashable, first: Incident, now: float, flapping: bool) -> None:
+    def __init__(
+        self, key: Hashable, first: Incident, now: float, flapping: bool, mixed: bool
+    ) -> None:
         self.key, self.first, self.last, self.flapping = key, first, first, flapping
-        self.topic = first.id
-        self.of_losses = key != _MIXED and first.kind == _LOST
+        self.topic = _topics(first)[-1] if first.status == "escalated" else first.id
+        self.other_topics: dict[str, None] = {}
+        self.mixed = mixed  # it holds the causes that are too many to have a storm each
+        self.of_losses = not mixed and first.kind == _LOST
         self.lost: list[str] = []
         self.began = self.joined = self.changed = self.untold_since = now
         self.open: set[str] = set()
         self.runs: dict[str, str] = {}  # id -> name
         self.outcomes: Counter[str] = Counter()
-        self.count = 0
+        self.count = self.stopped = 0
         self.told: tuple[int, int] | None = None  # the count and how many were open
         self.next_update, self.gap = -inf, UPDATE_GAP
 
@@ -64,6 +79,18 @@ class Storm:
                 self.open.add(incident.id)
         if incident.status == "resolved" and incident.outcome:
             self.outcomes[incident.outcome] += 1
+        self.stopped += incident.status == "resolved" and not incident.all_clear
+
+    def remove(self, incident: Incident) -> None:
+        """It has moved to another storm, which is no news here."""
+        self.open.remove(incident.id)
+        self.runs.pop(incident.run_id or incident.id, None)
+        self.count -= 1
+        self.told = self.told and (self.told[0] - 1, self.told[1] - 1)
+
+    def close_too(self, topics: list[str]) -> None:
+        others = (topic for topic in topics if topic != self.topic)
+        self.other_topics.update(dict.fromkeys(islice(others, MAX_TOPICS - len(self.other_topics))))
 
     @property
     def _tally(self) -> tuple[int, int]:
@@ -71,8 +98,8 @@ class Storm:
 
     @property
     def _has_recovery(self) -> bool:
-        """An escalation's end is told by the storm in which its incident opened."""
-        return self.last.is_news and self.first.status != "escalated"
+        """After a failed recovery, the end is told by the storm in which its incident opened."""
+        return self.last.is_news and not self.first.recovery_failed
 
     def due(self) -> float:
         if self.told is None:
@@ -114,12 +141,15 @@ class Storm:
             return self.alert(now) if self.told and self.told[0] != self.count else None
         title, lines = text.title(self.last), text.body(self.last)
         if self.count > 1:
-            what = "incident" if self.key == _MIXED else text.noun(self.first)
+            what = "incident" if self.mixed else text.noun(self.first)
             lasted = spoken(self.changed - self.began)
             title = f"Resolved after {lasted}: the {what} in {self._many()}"
+            if self.stopped:
+                aborted = f"{self.stopped} of {self._many()} aborted"
+                title = f"Stopped after {lasted}: {aborted} for the {what}"
             outcomes = self.outcomes.most_common(MAX_NAMES)
             lines = [self._who(), *(f"{count} × {outcome}" for outcome, count in outcomes)]
-        return Push(title, lines, QUIET, self.topic, recovery=True)
+        return Push(title, lines, QUIET, self.topic, not self.stopped, [*self.other_topics])
 
     def _many(self) -> str:
         if self.of_losses:
@@ -134,7 +164,7 @@ class Storm:
         counts = Counter(self.runs.values())
         names = [f'"{name}"' + f" ×{n}" * (n > 1) for name, n in counts.most_common(MAX_NAMES)]
         more = f" and {len(counts) - MAX_NAMES} more" * (len(counts) > MAX_NAMES)
-        head = "Too many causes to push each (see the log)" if self.key == _MIXED else "One cause"
+        head = "Too many causes to push each (see the log)" if self.mixed else "One cause"
         return f"{head}, in {', '.join(names)}{more}."
 
 
@@ -148,32 +178,47 @@ class Storms:
 
     def add(self, incident: Incident, now: float) -> None:
         if incident.status == "resolved":
-            for status in ("escalated", "open"):
-                if storm := self._by_incident.pop((incident.id, status), None):
-                    storm.note(incident, now)
-            if storm is None and incident.is_news:  # another process told of its opening
-                storm = self._storm_for(incident, now)
-                storm.note(incident, now)
-                storm.told = storm.told or (0, 0)
-        elif (incident.id, incident.status) not in self._by_incident:
-            storm = self._storm_for(incident, now)
-            if not storm.count and (opened := self._by_incident.get((incident.id, "open"))):
-                storm.topic = opened.topic
-            self._by_incident[incident.id, incident.status] = storm
-            storm.note(incident, now)
+            return self._resolve(incident, now)
+        stage = _FAILED if incident.recovery_failed else _OPEN
+        opened = self._by_incident.get((incident.id, _OPEN))
+        worse = stage == _OPEN and opened is not None and incident.priority > opened.first.priority
+        if (incident.id, stage) in self._by_incident and not worse:
+            return
+        storm = self._storm_for(incident, stage, now)
+        if storm is opened:
+            return
+        if opened is not None and worse:
+            opened.remove(incident)
+            if not opened.count:
+                self._forget(opened)
+                storm.close_too([opened.topic, *opened.other_topics] if opened.told else [])
+        elif opened is not None and not storm.count:
+            storm.topic = opened.topic
+        self._by_incident[incident.id, stage] = storm
+        storm.note(incident, now)
 
-    def _storm_for(self, incident: Incident, now: float) -> Storm:
+    def _resolve(self, incident: Incident, now: float) -> None:
+        for stage in _STAGES:
+            if storm := self._by_incident.pop((incident.id, stage), None):
+                storm.note(incident, now)
+        if storm is None and incident.is_news:  # another process told of its opening
+            storm = self._storm_for(incident, "resolved" if incident.all_clear else "stopped", now)
+            storm.note(incident, now)
+            storm.close_too(_topics(incident))
+            storm.told = storm.told or (0, 0)
+
+    def _storm_for(self, incident: Incident, stage: str, now: float) -> Storm:
         lost = incident.kind == _LOST  # what a process was doing says little of why it was lost
-        key: Hashable = (incident.status, _LOST if lost else cause_of(incident))
+        key: Hashable = (stage, incident.priority, _LOST if lost else cause_of(incident))
         if storm := self._current(key, now):
             return storm
         recent = [storm for storm in self._recent if now < storm.began + FLAP_WINDOW]
-        if len(recent) == MAX_NEW_STORMS and incident.status != "resolved":
-            key = _MIXED
+        if mixed := len(recent) == MAX_NEW_STORMS and stage in _STAGES:
+            key = _MIXED, stage, incident.priority >= URGENT
             if storm := self._current(key, now):
                 return storm
         flapping = not lost and sum(storm.key == key for storm in recent) + 1 >= FLAPS
-        storm = self._by_key[key] = Storm(key, incident, now, flapping)
+        storm = self._by_key[key] = Storm(key, incident, now, flapping, mixed)
         self._all[storm] = None
         self._recent.append(storm)
         if len(self._all) > MAX_STORMS:
@@ -186,7 +231,7 @@ class Storms:
         storm = self._by_key.get(key)
         if storm and storm.of_losses and now >= storm.began + LOSS_WINDOW:
             return None
-        fresh = FLAP_WINDOW if key == _MIXED else STALE
+        fresh = FLAP_WINDOW if storm and storm.mixed else STALE
         return storm if storm and now < storm.joined + fresh and storm.count < MAX_MEMBERS else None
 
     def due(self) -> float:
@@ -209,6 +254,6 @@ class Storms:
         del self._all[storm]
         if self._by_key.get(storm.key) is storm:
             del self._by_key[storm.key]
-        for key in [(id, status) for id in storm.open for status in ("open", "escalated")]:
+        for key in [(id, stage) for id in storm.open for stage in _STAGES]:
             if self._by_incident.get(key) is storm:
                 del self._by_incident[key]
