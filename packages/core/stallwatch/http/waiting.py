@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from stallwatch.cpython.threads import monotonic
 from stallwatch.http.deadlines import Expired
 from stallwatch.http.exchange import Exchange
 
@@ -59,9 +60,12 @@ async def suspend(exchange: Exchange, wait: Callable[..., Awaitable[T]], *args: 
         return await wait(*args)
     import anyio  # here, so that a program which only observes never loads it
 
+    ahead = anyio.current_time() - monotonic()
+
     def aim() -> None:
+        """A phase may also end in a loop's callback, where anyio can't tell the time."""
         slack = SLACK if exchange.phase in ("pool", "connect", "tls") else 0
-        scope.deadline = anyio.current_time() + deadlines.nearest()[0] + slack
+        scope.deadline = monotonic() + ahead + deadlines.nearest()[0] + slack
 
     with deadlines, anyio.CancelScope() as scope:
         try:
