@@ -191,3 +191,10 @@ def test_sqlite_deletes_what_has_expired(tmp_path, monkeypatch):
             write(next_process, "q", 1, whole=True)
         assert store.groups(["g"]) == {"g": (None, [])}
         assert store.claim(["c"], "q") == {"c"}
+
+
+def test_history_is_replaced_deleted_and_read_by_name(store):
+    store.set_history({"a": b"1", "b": b"2", "c'\"": b"3"}, 60)
+    store.set_history({"a": b"4", "b": None}, 60)
+    assert store.history() == {"a": b"4", "c'\"": b"3"}
+    assert store.history(["a", "b"]) == {"a": b"4"}

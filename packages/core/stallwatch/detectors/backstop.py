@@ -20,8 +20,7 @@ def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
         yield LookAgain(run, now + RECHECK, firm=True)
         steps = list(run.steps)
-        paged = not all(case.is_warning for case in run.cases)
-        if paged or run.parked or any(step.pauses for step in steps):
+        if run.paged or run.parked or any(step.pauses for step in steps):
             continue
         limit = max(
             [settings.stall_after, settings.model_patience or 0, *settings.budgets.values()]

@@ -31,7 +31,7 @@ def _deadlocks(scene: Scene, run: Run) -> Iterator[Verdict]:
     needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
     for group in graph.roots(graph.stuck(needs)):
         standing = sorted((n for n in group if isinstance(n, Wait)), key=lambda wait: wait.since)
-        if any(wait.step.case is None for wait in standing):
+        if not all(wait.step.reported for wait in standing):
             yield cycle_finding(
                 scene,
                 needs,

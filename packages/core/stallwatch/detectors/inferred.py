@@ -66,7 +66,7 @@ class InferredDeadlocks:
         stacks = scene.brief_stacks
         for step in tree.leaves:
             # A cycle with an undeclared wait in it is found from the step that has that wait.
-            if step.case or step.stopping or step.parked or step.pauses or step in tree.waits:
+            if step.reported or step.stopping or step.parked or step.pauses or step in tree.waits:
                 continue
             key = id(step), step.alive
             if (due := before.get(key, step.alive + QUIET)) <= scene.now and not stacks.is_spent:
@@ -111,7 +111,9 @@ class InferredDeadlocks:
             behind = graph.explore(group, lambda node: [waiters.get(node, ())])
             waiting = [node for node in behind if isinstance(node, Step)]
             steps = [step for node in group if (step := step_of(node))] or waiting
-            if all(step.case for step in steps) or not any(stacks.block_of(a).on for a in actors):
+            if all(step.reported for step in steps) or not any(
+                stacks.block_of(a).on for a in actors
+            ):
                 continue  # known, or made of declared waits alone
             # By id, so that a suspicion keeps no task or future alive.
             positions = {_id(actor): stacks.look(actor).position for actor in actors}

@@ -44,8 +44,7 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
     """When each leaf that could be blamed counts as silent, and when the run counts as stalled."""
     tree, settings = scene.tree(run), scene.settings
     silent: dict[Step, float] = {}
-    # After a page, the run's owner already knows that it isn't moving.
-    stalled = -inf if all(case.is_warning for case in run.cases) else inf
+    stalled = inf if run.paged else -inf  # its owner already knows that it isn't moving
     for step in tree.leaves:
         if step.parked and step is not run:
             continue

@@ -43,7 +43,7 @@ class Stranded:
     def detect(self, scene: Scene) -> Iterator[Verdict]:
         for run in scene.runs:
             for call, step in list(run.blocked_in.items()):
-                if not (step.case or step.stopping or step.closed or step.parked):
+                if not (step.reported or step.stopping or step.closed or step.parked):
                     yield from self._judge(scene, call, step)
 
     def _judge(self, scene: Scene, call: Call, step: Step) -> Iterator[Verdict]:

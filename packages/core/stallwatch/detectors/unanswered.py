@@ -20,7 +20,7 @@ def detect(scene: Scene) -> Iterator[Verdict]:
                 continue
             # An adapter's step for a prompt runs on no thread. The step around it is what waits.
             waiter = step.parent if step.thread is None and step.parent is not None else step
-            if waiter.case is None and not waiter.stopping:
+            if not waiter.reported and not waiter.stopping:
                 who, waited = label(waiter.name, waiter.agent), scene.now - since
                 yield Finding(
                     kind="stall",

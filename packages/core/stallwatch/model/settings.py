@@ -50,7 +50,8 @@ class Settings:
     store: str | None = field(default=None, repr=False)
     run_id: str | None = None
     metadata_keys: tuple[str, ...] = ()
-    given: frozenset[str] = frozenset()  # the names of those that came as arguments
+    chosen: frozenset[str] = frozenset()  # the names of those that aren't left at their default
+    given: frozenset[str] = frozenset()  # those of them that came as arguments
 
     @property
     def shortest_limit(self) -> float:
@@ -81,8 +82,10 @@ class Settings:
             values["learns"] = bool(values.pop("silent_after"))
         if "stall_after" in values or "silent_after" in values:
             values["model_patience"] = None
+        chosen = frozenset(values)
         values.setdefault("silent_after", values.get("stall_after", STALL_AFTER))
-        return cls(**values, given=frozenset(n for n in PARSERS if given.get(n) is not None))
+        arguments = frozenset(name for name in chosen if given.get(name) is not None)
+        return cls(**values, chosen=chosen, given=arguments)
 
 
 def variable(name: str) -> str:

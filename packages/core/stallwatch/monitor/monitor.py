@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -15,7 +14,7 @@ from stallwatch.engine.cases import Cases
 from stallwatch.engine.engine import Engine
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
-from stallwatch.model.settings import Settings, variable
+from stallwatch.model.settings import Settings
 from stallwatch.monitor import reports
 from stallwatch.monitor.alerts import Outbox
 from stallwatch.monitor.cases import ConfirmedCases
@@ -194,9 +193,10 @@ class Monitor:
 
 def _settings(given: dict[str, Any]) -> Settings:
     """Only limits that the monitor was given count: a default must overrule nobody's choice."""
-    limits: dict[str, Any] = {"model_patience": None}
-    for name in ("stall_after", "silent_after"):
-        if given.get(name) is not None or os.environ.get(variable(name), "").strip():
-            break
-        limits[name] = NEVER
-    return replace(Settings.load(**given, store="", on_stall="alert"), **limits)
+    settings = Settings.load(**given, store="", on_stall="alert")
+    limits: dict[str, Any] = {"model_patience": None, "learns": False}  # both are for each process
+    if "stall_after" not in settings.chosen:
+        limits["stall_after"] = NEVER
+        if "silent_after" not in settings.chosen:
+            limits["silent_after"] = NEVER
+    return replace(settings, **limits)

@@ -39,7 +39,7 @@ class Entry:
         """Read the run again. False if nothing has changed."""
         run = self.run
         steps, waits = list(run.steps), list(run.waits)
-        stamps = [(s, s.alive, s.pauses, s.parked, s.excused, s.case, s.io) for s in steps]
+        stamps = [(s, s.alive, s.pauses, s.parked, s.excused, s.reported, s.io) for s in steps]
         state = (run.moved, run.completed, waits, stamps)
         if state == self.state:
             return False
@@ -86,7 +86,7 @@ class Entry:
                     paused=own and excused == inf,
                     excused=excused if abs(excused) < inf else None,
                     budget=budget,
-                    reported=step.case is not None,
+                    reported=step.reported,
                 )
             )
         self.ids = ids

@@ -683,13 +683,17 @@ class Run(Step):
         self.look_by(now)
 
     @property
+    def paged(self) -> bool:
+        """Whether it has an open incident that is more than a warning."""
+        return not all(case.is_warning for case in self.cases)
+
+    @property
     def ending(self) -> str:
         return "The run failed." if self.failed else "The run has finished."
 
     def discount(self, seconds: float, now: float) -> None:
         """So many seconds have passed in which the program was not allowed to run."""
-        # Under a page, a time that moves on would pass for work that has resumed.
-        if all(case.is_warning for case in self.cases):
+        if not self.paged:  # a time that moves on would pass for work that has resumed
             self.moved = min(self.moved + seconds, now)
         for wait in list(self.waits):
             wait.since = min(wait.since + seconds, now)
