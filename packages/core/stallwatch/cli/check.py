@@ -28,6 +28,7 @@ from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
 from stallwatch.model.policy import Policies, Recover
 from stallwatch.model.settings import PARSERS, Settings, variable
+from stallwatch.stacks.selftest import self_test
 from stallwatch.store.base import StoreError
 from stallwatch.store.urls import open_store
 from stallwatch.watchdog import built_in
@@ -41,7 +42,8 @@ from stallwatch.watchdog import built_in
 def command(send: bool, settings: dict[str, Any]) -> None:
     """Show the settings in force, the frameworks found and the hooks relied on in each.
 
-    Secrets are masked. The exit status is 1 if a hook is missing or a test alert fails.
+    Secrets are masked. The exit status is 1 if a hook is missing, a stack can't be read or a test
+    alert fails.
     """
     loaded = Settings.load(**settings)
     list(built_in(loaded, None))  # a bad channel or store fails here as it would in a program
@@ -52,8 +54,14 @@ def command(send: bool, settings: dict[str, Any]) -> None:
         source = "flag" if name in settings else source
         value = plain(_shown(name, getattr(loaded, name)), 1000)
         click.echo(f"  {name:16}{value}" + (f"  ({source})" if source else ""))
+    _heading("Reading stacks")
+    results = [_verdict(works, what, failure="UNKNOWN") for what, works in self_test().items()]
+    if not all(results):
+        click.echo(
+            "  On this Python, hangs are still reported, but by the timer and in less detail."
+        )
     _heading("Frameworks")
-    results = [*_check_frameworks(), *_check_plugins()]
+    results += [*_check_frameworks(), *_check_plugins()]
     _heading("Channels")
     click.echo("  the stallwatch logger")
     for name, deliver in _channels(loaded):

@@ -52,6 +52,7 @@ class Site(NamedTuple):
     method: str  # "" unless it is written as `owner.method(...)`
     owners: list[Any]  # for `a.b.c(...)`: `a.b`, then `a`
     callee: Any
+    maker: Any  # for `a(...).b(...)`: `a`
     arguments: list[Any]
     keywords: dict[str, Any] | None  # None if the arguments can't be told
 
@@ -78,6 +79,7 @@ def site_of(frame: FrameType) -> Site | None:
         call.callee[2] if call.callee and owners else "",
         owners,
         _evaluate(call.callee, frame),
+        _evaluate(owner[1], frame) if owner and owner[0] == "new" else MISSING,
         values[:split],
         None if call.arguments is None else keywords,
     )

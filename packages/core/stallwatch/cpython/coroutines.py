@@ -82,8 +82,9 @@ def managers_of(coroutine: Any) -> Iterator[Any]:
     Each has its exit method on the coroutine's stack: bound, or from 3.14 on, followed by `self`.
     One made by `@contextmanager` gives way to those that it is in at its `yield`.
     """
-    for value, after in pairwise([*gc.get_referents(coroutine), None]):
-        kind = type(value)
+    held: list[Any] = [*gc.get_referents(coroutine), None]
+    for value, after in pairwise(held):
+        kind: type = type(value)
         if kind is MethodType and type(value.__func__) is FunctionType:
             name, manager = value.__func__.__name__, value.__self__
         elif kind is BuiltinMethodType:
@@ -104,7 +105,7 @@ def parts_of(future: Any) -> list[Any] | None:
     """The futures of a `gather`, or the tasks of a `TaskGroup`."""
     if type(future).__name__ == "_GatheringFuture":
         return list(future._children)
-    return list(future._tasks) if is_a(future, asyncio.TaskGroup) else None  # type: ignore[attr-defined]
+    return list(future._tasks) if is_a(future, asyncio.TaskGroup) else None
 
 
 def source_of(future: Any) -> tuple[Any, bool] | None:
@@ -161,7 +162,11 @@ def timers_of(loop: Any) -> Iterator[Timer]:
 
 
 def timer_of(handle: Any) -> Timer:
-    held = [each for each in gc.get_referents(handle) if not is_a(each, asyncio.AbstractEventLoop)]
+    held = [
+        each
+        for each in gc.get_referents(handle)
+        if not issubclass(type(each), asyncio.AbstractEventLoop)
+    ]
     context = next((each for each in held if type(each) is Context), None)
     return Timer([each for each in held if each is not context], context)
 

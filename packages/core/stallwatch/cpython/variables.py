@@ -146,6 +146,7 @@ def _parts(value: Any) -> list[Any]:
         return [*closure_of(value).values(), *(value.__defaults__ or ())]
     if is_a(value, dict):
         return list(islice(dict.values(value), MAX_REACH))
+    kind: Any
     for kind in (list, tuple, set, frozenset, deque):
         if is_a(value, kind):
             return list(islice(kind.__iter__(value), MAX_REACH))

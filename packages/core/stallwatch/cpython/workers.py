@@ -25,7 +25,7 @@ def thread_with(ident: object) -> threading.Thread | None:
 
 def owner_of(lock: Any) -> int | None:
     """The thread that holds an RLock."""
-    found = re.search(r"owner=(\d+)", type(lock).__repr__(lock))
+    found = re.search(r"owner=(\d+)", repr(lock))
     return (int(found[1]) or None) if found else None
 
 

@@ -64,7 +64,7 @@ def _known_better(step: Step, kind: str, look: Look) -> Explanation | None:
     ]:
         with guarded("asking an adapter about a wait"):
             if told := call.explain():
-                return (told := Explanation(*told))._replace(kind=told.kind or "agent")
+                return _of_kind(Explanation(*told), "agent")
     tree = look.tree(step.run)
     if waits := tree.waits.get(step):
         names = (" or " if waits[0].any else " and ").join(map(plain, waits[0].names[:MAX_NAMED]))
@@ -73,9 +73,13 @@ def _known_better(step: Step, kind: str, look: Look) -> Explanation | None:
         return wording.declared(names, next(missing, None), bool(absent))
     if (io := step.io) is not None and _may_be_io(kind, io.in_flight):
         with guarded("describing a request"):
-            if told := io.describe(look.now):
-                return (told := Explanation(*told))._replace(kind=told.kind or "http")
+            if request := io.describe(look.now):
+                return _of_kind(Explanation(*request), "http")
     return None
+
+
+def _of_kind(told: Explanation, usual: str) -> Explanation:
+    return told._replace(kind=told.kind or usual)
 
 
 def _may_be_io(kind: str, in_flight: bool) -> bool:

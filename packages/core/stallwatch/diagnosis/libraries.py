@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +15,7 @@ from stallwatch.cpython.frames import function_of, is_framework, is_third_party,
 from stallwatch.cpython.variables import MISSING, attribute, local
 from stallwatch.model.libraries import Library, Lookup
 from stallwatch.stacks.blocks import library_tail
-from stallwatch.stacks.sockets import address
+from stallwatch.stacks.sockets import address, socket_block, socket_near
 
 T = TypeVar("T")
 
@@ -37,8 +38,15 @@ def library_around(frames: list[FrameType], call: str | None, table: Iterable[Li
     entries = [next(run) for _, run in groupby(filter(is_third_party, tail), package_of)]
     others = [frame for frame in entries if not is_framework(package_of(frame))]
     named = others[:1] or entries[-1:]
-    function = f"{package_of(named[0])}.{named[0].f_code.co_qualname}" if named else None
+    function = _name_of(named[0]) if named else None
     package = package_of(others[-1]) if others else None
+    if (
+        call
+        and not named
+        and (home := call.partition(".")[0]) not in (call, *sys.stdlib_module_names)
+    ):
+        function, package = call, home  # a library that is all C
+    peer = socket_block(socket_near(list(filter(is_third_party, tail)))).peer if others else None
     names = [f"{function_of(frame)}." for frame in tail]
     for library in table:
         code = tuple(f"{each}." for each in library.code)
@@ -52,10 +60,14 @@ def library_around(frames: list[FrameType], call: str | None, table: Iterable[Li
                 package,
                 library,
                 callers[-1] if callers else None,
-                _first(library.peer, own, _as_peer),
+                _first(library.peer, own, _as_peer) or peer,
                 _first(library.timeout, own, _as_timeout),
             )
-    return Inside(function, package)
+    return Inside(function, package, peer=peer)
+
+
+def _name_of(frame: FrameType) -> str:
+    return f"{package_of(frame)}.{frame.f_code.co_qualname.rpartition('<locals>.')[2]}"
 
 
 def _first(
@@ -83,8 +95,11 @@ def _read(frame: FrameType, path: str) -> object:
 
 
 def _as_peer(value: object) -> str | None:
-    plain = type(value) is str or (type(value) is tuple and [*map(type, value[:2])] == [str, int])
-    return address(value) if plain else None
+    parts = value[:2] if type(value) is tuple else (value,)
+    if not all(type(part) in (str, bytes, int) for part in parts):
+        return None
+    texts = tuple(part.decode() if type(part) is bytes else part for part in parts)
+    return address(texts if type(value) is tuple else texts[0])
 
 
 def _as_timeout(value: object) -> object:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import _socket
 import asyncio
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stallwatch.diagnosis.libraries import Inside
 from stallwatch.model.durations import spoken
 from stallwatch.model.fields import Explanation
+from stallwatch.model.libraries import Library
 from stallwatch.stacks.blocks import Block, Reason
 from stallwatch.stacks.deaths import Death
 
@@ -40,13 +43,13 @@ _WAITS = {
     Reason.BLOCKED_LOOP: ("can't run, as its event loop is blocked", ""),
     Reason.UNSTARTED: ("waits on a coroutine that a blocked event loop has yet to start", ""),
     Reason.REPLY: ("waits for a reply", " from"),
-    Reason.THREAD: ("waits for a thread to end", ":"),
-    Reason.CHILD: ("waits on a child process", ":"),
+    Reason.THREAD: ("waits for a thread to end", ""),
+    Reason.CHILD: ("waits on a child process", ""),
     Reason.CHILD_OUTPUT: (
         "waits on a child process that has ended, but what that started holds its output open",
         "",
     ),
-    Reason.PROCESS_POOL: ("waits on a job in a process pool", " of"),
+    Reason.PROCESS_POOL: ("waits on a job in a process pool", ", run by"),
     Reason.PIPE: ("waits on a pipe", ""),
     Reason.SOCKET: ("waits on a socket", " to"),
     Reason.CONNECT: ("waits for a connection", " to"),
@@ -120,61 +123,94 @@ class Wait:
 
 def explain(wait: Wait) -> Explanation:
     block, inside = wait.block, wait.inside
-    library = None if block.on or block.reason in _PLAIN else inside.library
-    peer, timeout = block.peer, block.timeout
-    check, set_timeout = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
-    # The timeout of a library's inner wait may be one slice of a longer one, or be kept elsewhere.
-    if (inside.package or library) and block.socket is None and block.reason not in _PLAIN:
-        timeout = True if timeout is True else ...
-    if library is not None:
-        peer, timeout = peer or inside.peer, inside.timeout or timeout
-        joiner = " from" if library.kind == "http" else " at"
-        what, check, set_timeout = (
-            f"waits for {library.waits_for}",
-            library.check,
-            library.set_timeout,
-        )
-        if block.reason is Reason.SLEEP and library.kind != "lock":
-            what = f"sleeps before it asks again for {library.waits_for}"
-        elif block.reason is Reason.CONNECT:
-            what, joiner = f"{what}, and is still connecting", " to"
-        if inside.caller:
-            set_timeout += f" ({inside.caller} makes this call, so it may have a setting for that)"
+    if block.on or block.reason in _PLAIN or not (inside.library or inside.package):
+        told = _as_it_is(wait)
+    elif inside.library is not None:
+        told = _in_known_library(block, inside, inside.library)
     else:
-        what, joiner = _WAITS[block.reason]
-        if inside.package and not block.on and block.reason not in _PLAIN:
-            check, set_timeout = _unknown_library(block, inside.package)
-        elif block.reason is Reason.EVENT:
-            what += " that nobody has set"
-    if peer and (template := _WITH_PEER.get(block.reason)):
-        what = template.format(peer)
-    elif peer:
-        what += f"{joiner} {peer}"
-    if block.reason is Reason.CALL and library is None:
-        what += f" to {block.call}"
-    if inside.function:
-        what += f", inside {inside.function}"
-    timed = timeout is not None and timeout is not ...
-    detail = what + _timeout(timeout)
-    advice = check if timed or not set_timeout else f"{check}; {set_timeout}"
-    if wait.own_lock:
-        detail = "waits for a lock that it holds itself" + _timeout(timeout)
+        told = _in_unknown_library(block, inside)
+    detail = told.what + (f", inside {inside.function}" if inside.function else "")
+    detail += _timeout(told.timeout)
+    timed = told.timeout is not None and told.timeout is not ...
+    advice = told.check if timed or not told.set_timeout else f"{told.check}; {told.set_timeout}"
     if wait.death is not None:
         detail += f"; {_died(wait.death)}"
         advice = "fix that error, and have the producer pass its failures on to the waiter"
     if wait.blocks_loop:
         detail += f"; this blocks the event loop, which freezes {_runs(wait.frozen)}"
         advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
-    if library is None:
-        return Explanation(detail, advice, block.reason.value, peer, block.kind)
-    return Explanation(detail, advice, f"{library.code[0]}", peer, library.kind)
+    return Explanation(detail, advice, told.reason, told.peer, told.kind)
 
 
-def _unknown_library(block: Block, package: str) -> tuple[str, str]:
+class _Parts(NamedTuple):
+    what: str
+    timeout: object
+    check: str
+    set_timeout: str
+    reason: str
+    peer: str | None
+    kind: str
+
+
+def _as_it_is(wait: Wait) -> _Parts:
+    block = wait.block
+    what = _primitive(block)
+    if wait.own_lock:
+        what = "waits for a lock that it holds itself"
+    elif block.reason is Reason.EVENT:
+        what += " that nobody has set"
+    elif block.reason is Reason.CALL:
+        what += f" to {block.call}"
+    advice = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
+    return _Parts(what, block.timeout, *advice, block.reason.value, block.peer, block.kind)
+
+
+def _in_known_library(block: Block, inside: Inside, library: Library) -> _Parts:
+    what, joiner = f"waits for {library.waits_for}", "from" if library.kind == "http" else "at"
+    if block.reason is Reason.SLEEP and library.kind != "lock":
+        what = f"sleeps before it asks again for {library.waits_for}"
+    elif block.reason is Reason.CONNECT:
+        what, joiner = f"{what}, and is still connecting", "to"
+    if peer := block.peer or inside.peer:
+        what += f" {joiner} {peer}"
+    set_timeout = library.set_timeout
+    if inside.caller and set_timeout:
+        set_timeout += f" ({inside.caller} makes this call, so it may have a setting for that)"
+    timeout = inside.timeout or _outer_timeout(block)
+    return _Parts(what, timeout, library.check, set_timeout, library.code[0], peer, library.kind)
+
+
+def _in_unknown_library(block: Block, inside: Inside) -> _Parts:
+    package, peer = inside.package, block.peer or inside.peer
+    if inside.peer and block.kind != "socket" and block.reason is not Reason.COMPUTING:
+        block = replace(
+            block, reason=Reason.SOCKET
+        )  # whatever it awaits, the bytes come from there
+    what = _primitive(replace(block, peer=peer)) if block.kind != "unknown" else "waits"
+    check = "check that server" if peer else f"check whatever {package} talks to"
+    set_timeout = f"look for a timeout among the options of {package}"
     if block.reason is Reason.COMPUTING:
-        return f"see whether {package} was given too much to do, or give this step a budget", ""
-    check = "check that server" if block.peer else f"check the service that {package} talks to"
-    return check, f"look for a timeout among the options of {package}"
+        check, set_timeout = f"see whether {package} was given too much, or raise the budget", ""
+    return _Parts(
+        what, _outer_timeout(block), check, set_timeout, block.reason.value, peer, block.kind
+    )
+
+
+def _primitive(block: Block) -> str:
+    what, joiner = _WAITS[block.reason]
+    if block.peer and (template := _WITH_PEER.get(block.reason)):
+        return template.format(block.peer)
+    return f"{what}{joiner} {block.peer}" if block.peer and joiner else what
+
+
+def _outer_timeout(block: Block) -> object:
+    """A library's inner wait may be one slice of a longer one, or be ended from elsewhere. Only a
+    blocking socket's timeout, or a timer around the wait, says how long the whole may take."""
+    if block.timeout is True or (
+        block.socket is not None and _socket.socket.getblocking(block.socket)
+    ):
+        return block.timeout
+    return ...
 
 
 def _timeout(timeout: object) -> str:

@@ -54,17 +54,18 @@ LIBRARIES = (
     Library(
         ("psycopg", "psycopg2"), "Postgres", _QUERY,
         "bound it with statement_timeout, connect_timeout and tcp_user_timeout",
-        timeout=(_statement_timeout,),
+        peer=(_host_and_port("self.pgconn"),), timeout=(_statement_timeout,),
     ),
     Library(
         ("asyncpg",), "Postgres", _QUERY, "pass command_timeout= when you connect",
-        peer=("self._addr", "addr"),
-        timeout=("timeout", "self._config.command_timeout", _statement_timeout),
+        peer=("self._addr", "self._connection._addr", "addr"),
+        timeout=("timeout", "self._config.command_timeout",
+                 "self._connection._config.command_timeout", _statement_timeout),
     ),
     Library(
         ("sqlite3", "aiosqlite"), "SQLite",
         "look for a connection that has left a write transaction open, or for a slow query",
-        "note that timeout= of connect() bounds only the wait for a lock", "lock",
+        "", "lock",
     ),
     Library(
         ("redis.connection.BlockingConnectionPool.get_connection",
@@ -89,9 +90,9 @@ LIBRARIES = (
         timeout=("self._timeout",),
     ),
     Library(
-        ("grpc",), "a gRPC reply", _SERVER, "pass timeout= to the call",
+        ("grpc",), "a gRPC server", _SERVER, "pass timeout= to the call",
         peer=("state.target", "self._state.target"),
-        timeout=("timeout", lambda read: read("self._deadline") and True),
+        timeout=("timeout", lambda read: read("self._cython_call._deadline") and True),
     ),
     Library(
         ("mcp", "autogen_ext.tools.mcp"), "an MCP server", "look at that server's log",
@@ -102,7 +103,7 @@ LIBRARIES = (
     ),
     Library(
         ("playwright",), "the browser", "look at what the page is doing",
-        "give the call a timeout=, or if it takes none, as evaluate() doesn't, race it with one",
+        "give the call a timeout=, or for evaluate(), give the script one",
         "subprocess", timeout=(lambda read: read("timeout") and True,),
     ),
     Library(
@@ -131,7 +132,7 @@ LIBRARIES = (
         timeout=("real_timeout.total", "real_timeout.sock_read"),
     ),
     Library(
-        ("httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "urllib.request", "http.client"),
+        ("http.client", "urllib.request", "urllib3", "httpx", "httpx2", "httpcore", "httpcore2"),
         "an HTTP reply", _SERVER, "pass timeout= to the client", "http", timeout=("timeout",),
     ),
 )  # fmt: skip

@@ -12,7 +12,7 @@ from contextvars import Context
 from math import inf
 from time import thread_time
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from stallwatch.cpython import coroutines, executors
 from stallwatch.cpython.frames import (
@@ -39,8 +39,9 @@ MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
 
 
 def actor_of(step: Step) -> Actor | None:
-    if step.task is None and (greenlet := step.greenlet) is not None and greenlet.gr_frame:
-        return greenlet  # switched out, so its thread shows another's stack
+    greenlet = step.greenlet
+    if step.task is None and greenlet is not None and greenlet.gr_frame:
+        return cast(Actor, greenlet)  # switched out, so its thread shows another's stack
     return step.task or step.thread
 
 

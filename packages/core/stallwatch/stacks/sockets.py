@@ -11,13 +11,16 @@ from stallwatch.cpython.variables import MISSING, attribute, is_a, local
 from stallwatch.stacks.blocks import Block, Reason
 
 # Where files, streams, transports and clients keep the next thing on the way to their socket.
-_INNER = ("_sock", "_transport", "transport", "_ssl_protocol", "_protocol", "buffer", "raw", "fd")
+_INNER = (
+    "_sock", "_transport", "transport", "_ssl_protocol", "_protocol", "_connection", "buffer",
+    "raw", "fd",
+)  # fmt: skip
 
 
 def socket_near(frames: list[FrameType]) -> Any:
     """The socket that these library frames work on, or None."""
     values = (local(f, name) for f in reversed(frames) for name in ("self", "sock", "conn"))
-    return next(filter(None, map(socket_of, values)), None)
+    return next((sock for sock in map(socket_of, values) if sock is not None), None)
 
 
 def socket_of(value: Any) -> Any:
@@ -25,7 +28,8 @@ def socket_of(value: Any) -> Any:
         if value is None or is_a(value, _socket.socket):
             return value
         inner = (attribute(value, name) for name in _INNER)
-        value = next((each for each in inner if each is not MISSING and each is not None), None)
+        there = (each for each in inner if each is not MISSING and each is not None)
+        value = next((each for each in there if type(each) is not property), None)
     return None
 
 

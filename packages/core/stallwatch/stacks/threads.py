@@ -56,6 +56,7 @@ _CALLS: dict[str, tuple[Reason, int | None]] = {
     "time.sleep": (Reason.SLEEP, None),
     "builtins.input": (Reason.STDIN, None),
     f"{LOCK}.acquire": (Reason.LOCK, 1),
+    f"{LOCK}.acquire_lock": (Reason.LOCK, 1),
     f"{LOCK}.__enter__": (Reason.LOCK, 1),
     f"{RLOCK}.acquire": (Reason.LOCK, 1),
     f"{RLOCK}.__enter__": (Reason.LOCK, 1),
@@ -89,7 +90,7 @@ def read_thread(frames: list[FrameType]) -> Block:
             break
     if block := _child(tail):
         return block
-    green = []  # what gevent or eventlet runs in place of a call into C
+    green: list[FrameType] = []  # what gevent or eventlet runs in place of a call into C
     while tail and package_of(tail[-1]) in _GREEN_PACKAGES:
         green.insert(0, tail.pop())
     for reader in (_condition, _join, _idle_loop, _other_library) if tail else ():
@@ -192,13 +193,13 @@ def _call(site: Site, frame: FrameType) -> Block:
         return Block(Reason.STDIN)
     if name in _CALLS:
         reason, position = _CALLS[name]
-        subject = None if is_a(owner, ModuleType) else owner
+        subject = None if owner is MISSING or is_a(owner, ModuleType) else owner
         return Block(reason, ... if position is None else _timeout(site, position), subject)
     if name.startswith(_GREEN_PACKAGES):
         return _green_call(name, owner, ... if site.arguments else _timeout(site, 0))
     if name.startswith("sqlite3."):
-        connection = attribute(owner, "connection")
-        connection = owner if connection is MISSING else connection
+        connection = attribute(owner, "connection")  # of a cursor
+        connection = next((each for each in (connection, owner) if each is not MISSING), None)
         return Block(Reason.SQLITE, subject=connection, call=name)
     if sock := socket_of(owner):
         return socket_block(sock)
@@ -209,17 +210,25 @@ def _call(site: Site, frame: FrameType) -> Block:
 
 def _callee(site: Site) -> tuple[str, Any]:
     """The C function that is called, by as full a name as is known, and its object."""
-    callee, owner = site.callee, next(iter(site.owners), None)
-    if is_a(callee, BuiltinFunctionType):
-        owner = callee.__self__  # a module, or the owner of a method that was kept in a variable
-        prefix = callee.__module__ if is_a(owner, ModuleType) or owner is None else type_name(owner)
-        return f"{prefix}.{callee.__name__}", owner
-    if type(callee) in (MethodDescriptorType, SlotWrapperType):
-        kind = callee.__objclass__
-        return f"{kind.__module__}.{kind.__qualname__}.{site.method or callee.__name__}", owner
-    if type(callee).__name__ == "cython_function_or_method":
-        return f"{callee.__module__}.{callee.__qualname__}", owner
-    return site.method, owner
+    owner = next(iter(site.owners), None)
+    if is_a(site.callee, BuiltinFunctionType):  # it may be a method that was kept in a variable
+        owner = site.callee.__self__
+    if name := _name_in_c(site.callee):
+        return name, owner
+    maker = _name_in_c(site.maker)
+    return f"{maker}().{site.method}" if maker else site.method, owner
+
+
+def _name_in_c(function: Any) -> str:
+    if is_a(function, BuiltinFunctionType):
+        owner = function.__self__
+        home = function.__module__ if is_a(owner, ModuleType) or owner is None else type_name(owner)
+        return f"{home}.{function.__name__}".replace("_sqlite3.", "sqlite3.")
+    if type(function) in (MethodDescriptorType, SlotWrapperType):
+        return f"{function.__objclass__.__module__}.{function.__qualname__}"
+    if type(function).__name__ == "cython_function_or_method":
+        return f"{function.__module__}.{function.__qualname__}"
+    return ""
 
 
 def _timeout(site: Site, position: int) -> object:
