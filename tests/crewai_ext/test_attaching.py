@@ -23,7 +23,7 @@ def path(key):
 
 
 def test_every_seam_is_found():
-    stallwatch_crewai.attach()
+    stallwatch_crewai.seams.probe()
     assert set(stallwatch_crewai.seams.found.values()) == {True}
 
 

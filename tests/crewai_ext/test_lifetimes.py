@@ -94,4 +94,4 @@ def test_nothing_of_a_finished_run_stays(watch, work):
     watchdog = watch()
     assert survivors(watchdog) == survivors(None)
     steps = [each for each in gc.get_objects() if issubclass(type(each), Step | Run)]
-    assert [step for step in steps if step.run.watchdog is watchdog] == []
+    assert [step for step in steps if step.run.host is watchdog.engine] == []

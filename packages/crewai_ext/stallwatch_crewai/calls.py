@@ -1,155 +1,152 @@
-"""Tool and model calls, as steps."""
+"""Tool and model calls as steps, and what CrewAI's events add to them."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
-from crewai.tools.tool_failure import ToolFailure
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from stallwatch import Step
-from stallwatch.adapter import UNKNOWN, Begin, current, guarded, reads_as_failure
-from stallwatch_crewai.names import tool_name
-from stallwatch_crewai.private import tool_call_info
-from stallwatch_crewai.rejoin import claim
-from stallwatch_crewai.shells import Work, as_step, is_at_work, work_of
+from stallwatch.adapter import Model, Step, Tool, current, forbid_retry, guarded, is_stopped
+from stallwatch_crewai.base import EmitsEvents, adapter
+from stallwatch_crewai.names import source_of, tool_name
+from stallwatch_crewai.pool_jobs import is_replaced
 from stallwatch_crewai.values import as_reply
 
-_CHUNKS = frozenset({"llm_stream_chunk", "llm_thinking_chunk"})
+# What a tool returns to say that it failed. CrewAI neither caches one nor takes it as the answer.
+_tool_failure = adapter.private("?crewai.tools.tool_failure:ToolFailure", "reading tools' errors")
+# How the text starts that CrewAI adds to every third result in the ReAct format.
+_REMINDER = "\n\n\nYou ONLY have access to the following tools"
 
 
-def _agents_work(step: Step) -> Work | None:
-    """An agent's calls hop between a pool's threads, so only its turns can put them in order."""
-    return work_of(step) if step.agent is not None and step.kind not in ("tool", "model") else None
+@dataclass(slots=True)
+class _Request:
+    """A tool call that a model has asked for."""
+
+    agent: int  # the id of the agent's step
+    served: bool = False  # a step stands for it
 
 
-def _tool_step(name: str, parent: Step, input: object) -> Step:
-    step = Step(name, parent, "tool", None, input)
-    if work := _agents_work(parent):
-        work.tools_turn = work.turn
-        step.batch = "tool", work.turn
-    return step
+_request: ContextVar[_Request | None] = ContextVar("stallwatch_tool_request", default=None)
 
 
-def _has_failed(result: object) -> bool:
-    return isinstance(result, ToolFailure) or reads_as_failure(result)
+def _request_of(step: Step | None) -> _Request | None:
+    request = _request.get()
+    return request if request is not None and request.agent == id(step) else None
 
 
-def tool_step(tool: Any, /, *args: Any, **kwargs: Any) -> Step | None:
-    if (parent := current()) is None or is_at_work(tool):
-        return None
-    step = _tool_step(tool_name(tool), parent, (args, kwargs) if args else kwargs)
-    step.notes, step.adopt = Work(tool), as_reply
-    if (work := _agents_work(parent)) and parent.retryable:
-        work.unanswered, parent.retryable = True, False
-    step.review = lambda result: setattr(step, "failed", _has_failed(result))
-    if tool.max_usage_count is not None:  # past it, a retry would only get CrewAI's refusal
-        step.retryable = tool.current_usage_count + 1 < tool.max_usage_count
-    return step
+class ToolRun(EmitsEvents, Tool):
+    def begin(self, tool: Any, /, *args: Any, **kwargs: Any) -> Step | None:
+        if request := _request_of(self.parent):
+            request.served = True
+            self.answers_model = bool(_tool_failure()) or not tool.result_as_answer
+        if is_replaced(self):
+            return None
+        step = self.new_step(tool_name(tool), (args, kwargs) if args else kwargs)
+        self.owner = source_of(tool)
+        if tool.max_usage_count and tool.current_usage_count + 1 >= tool.max_usage_count:
+            forbid_retry(step)  # it would only get CrewAI's refusal
+        return step
+
+    def has_failed(self, result: Any) -> bool:
+        return isinstance(result, _tool_failure() or ()) or super().has_failed(result)
+
+    def from_fallback(self, value: Any) -> Any:
+        return as_reply(value)
+
+    def from_note(self, note: str) -> Any:
+        return _tool_failure()(message=note) if _tool_failure() else note
 
 
-def structured_tool_step(tool: Any, /, input: Any, *args: Any, **kwargs: Any) -> Step | None:
-    return tool_step(tool, **input) if isinstance(input, dict) else tool_step(tool, input)
+class ReActToolRun(ToolRun):
+    def begin(self, tool: Any, /, input: Any = None, *args: Any, **kwargs: Any) -> Step | None:
+        return (
+            super().begin(tool, **input) if isinstance(input, dict) else super().begin(tool, input)
+        )
 
 
-def model_step(model: Any, /, messages: Any = None, *args: Any, **kwargs: Any) -> Step | None:
-    if (parent := current()) is None or is_at_work(model):
-        return None
-    name = getattr(model, "model", None)
-    name = name if name and isinstance(name, str) else type(model).__name__
-    step = Step(name, parent, "model", None, messages)
-    step.notes = Work(model)
-    if work := _agents_work(parent):
-        work.turn += 1
-        step.batch = "model", work.turn
+class ModelCall(EmitsEvents, Model):
+    def begin(self, model: Any, /, messages: Any = None, *args: Any, **kwargs: Any) -> Step | None:
+        if is_replaced(self):
+            return None
+        name = getattr(model, "model", None)
+        return self.new_step(
+            name if name and isinstance(name, str) else type(model).__name__, messages
+        )
 
-    def review(reply: Any) -> None:
-        if (calls := _tool_calls(reply)) is not None:
-            step.input, step.output = None, calls  # the tool's step stands for this lap
+    def asks_for_tools(self, result: Any) -> bool:
+        return "Action Input:" in result if isinstance(result, str) else isinstance(result, list)
 
-    step.review, step.adopt = review, as_reply
-    return step
+    def reply(self, result: Any) -> object:
+        return None if self.asks_for_tools(result) else result
 
-
-def _tool_calls(reply: Any) -> object:
-    """What a reply asks of tools, without the ids and the words around it."""
-    if isinstance(reply, str):
-        action = reply.partition("Action:")[2]
-        return action if "Action Input:" in action else None
-    if not isinstance(reply, list) or not reply:
-        return None
-    if (read := tool_call_info()) is None:
-        return UNKNOWN
-    return [info[1:] for info in map(read, reply) if info] or None
+    def from_fallback(self, value: Any) -> Any:
+        return as_reply(value)
 
 
-def wrap_call(begin: Begin, original: Callable[..., Any]) -> Callable[..., Any]:
-    if inspect.iscoroutinefunction(original):
-        return as_step(begin, original)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (job := claim()) is None:
-            return plain(*args, **kwargs)
-        if job.instead is not None:
-            return job.instead()
-
-        def begin_in_job(*args: Any, **kwargs: Any) -> Step | None:
-            if (step := begin(*args, **kwargs)) is not None:
-                step.rejoin = job.rejoin
-            return step
-
-        return as_step(begin_in_job, original)(*args, **kwargs)
-
-    plain = as_step(begin, original)
-    return call
+def _on_token(step: Step, event: Any) -> None:
+    if event.chunk.strip() or getattr(event, "tool_call", None) is not None:
+        step.streamed(event.chunk)
 
 
-def wrap_tool_result(original: Callable[..., Any]) -> Callable[..., Any]:
-    """CrewAI answers some calls itself: cached, refused and unknown ones. They are laps too."""
+def _on_request(step: Step, event: Any) -> None:
+    _request.set(_Request(id(step)))
 
-    def check(*args: Any, **details: Any) -> Any:
-        parent = current()
-        if parent and (work := _agents_work(parent)) and work.tools_turn != work.turn:
+
+def _on_answer(step: Step, event: Any) -> None:
+    request = _request_of(step) or _Request(id(step))
+    if not request.served:
+        request.served = True
+        answer = getattr(event, "output", None) or getattr(event, "failure", None)
+        answer = answer.partition(_REMINDER)[0] if isinstance(answer, str) else answer
+        _note_answer(step, event.tool_name, event.tool_args, answer)
+
+
+def refusing_repeats(original: Callable[..., bool]) -> Callable[..., bool]:
+    """In the ReAct format, CrewAI refuses the call that it has just made, and emits no event."""
+
+    def is_repeat(usage: Any, calling: Any) -> bool:
+        if (refused := original(usage, calling)) and (step := current()):
             with guarded("noting a tool call"):
-                turn = work.tools_turn
-                name = _known_name(work.owner, details["tool_name"])
-                step = _tool_step(name, parent, details["tool_args"])
-                work.tools_turn = turn  # the reply may have asked for more
-                step.output, step.failed = details["result"], _has_failed(details["result"])
-                if parent.order is None and parent.run.order is None:
-                    step.open().close()
-        return original(*args, **details)
+                _note_answer(step, calling.tool_name, calling.arguments, "refused as a repeat")
+        return refused
 
-    return check
+    return is_repeat
 
 
-def _known_name(agent: Any, asked: str) -> str:
-    """A name that the model made up is its output, and so private."""
-    tools = getattr(agent.agent_executor, "tools", None) or agent.tools or ()
-    wanted = sanitize_tool_name(asked)
-    known = (tool_name(tool) for tool in tools if sanitize_tool_name(tool.name) == wanted)
-    return next(known, "unknown tool")
+def _note_answer(step: Step, asked: str, arguments: Any, answer: Any) -> None:
+    """CrewAI answers cached, refused, malformed and unknown calls itself. They are steps too."""
+    if step.origin and hasattr(step.origin.owner, "role") and not is_stopped(step):
+        agent, wanted = step.origin.owner, sanitize_tool_name(asked)
+        tools = getattr(getattr(agent, "agent_executor", None), "tools", None) or agent.tools or ()
+        known = (tool for tool in tools if sanitize_tool_name(tool.name) == wanted)
+        _answered(next(known, None), arguments, answer)
 
 
-def starting_over(step: Step, *args: Any) -> AbstractContextManager[None]:
-    """CrewAI's own retries are no livelock."""
-    step.laps = None
-    return nullcontext()
+class Answered(ToolRun):
+    def begin(self, tool: Any, /, *args: Any, **kwargs: Any) -> Step:
+        """A name that the model made up is its output, and so private."""
+        return self.new_step(tool_name(tool) if tool else "unknown tool", args[0])
 
 
-def wrap_event(original: Callable[..., Any]) -> Callable[..., Any]:
+_answered = adapter.wrapper(Answered)(lambda tool, arguments, answer: answer)
+
+_READERS = {
+    "llm_stream_chunk": _on_token,
+    "llm_thinking_chunk": _on_token,
+    "tool_usage_started": _on_request,
+    "tool_usage_finished": _on_answer,
+    "tool_failure_detected": _on_answer,
+}
+
+
+def emitting(original: Callable[..., Any]) -> Callable[..., Any]:
     """Every event passes here, on the thread that emits it."""
 
-    def publish(source: Any, event: Any) -> Any:
-        if getattr(event, "type", None) in _CHUNKS and (step := current()) is not None:
-            with guarded("reading a chunk"):
-                if getattr(event, "tool_call", None) is not None:
-                    step.streamed()
-                elif event.chunk.strip():
-                    step.streamed(event.chunk)
-        return original(source, event)
+    def emit(bus: Any, source: Any, event: Any) -> Any:
+        if (read := _READERS.get(getattr(event, "type", ""))) and (step := current()):
+            with guarded("reading an event"):
+                read(step, event)
+        return original(bus, source, event)
 
-    return publish
+    return emit

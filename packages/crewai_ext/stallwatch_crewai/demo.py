@@ -1,7 +1,5 @@
 """A real crew that hangs, for `stallwatch demo`."""
 
-from __future__ import annotations
-
 from crewai import LLM, Agent, Crew, Task
 
 from stallwatch import Watchdog

@@ -1,21 +1,27 @@
-"""Names for steps. CrewAI's own are prompts: a task's description, a role with inputs filled in."""
+"""Names for steps: only the part that the user chose.
 
-from __future__ import annotations
+CrewAI's own names hold prompts, kickoff inputs, command lines and URLs.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-from stallwatch.adapter import guarded
-from stallwatch_crewai.marks import Tags, agents_of, watched
-from stallwatch_crewai.private import seams
+from stallwatch.adapter import Tags, guarded
+from stallwatch_crewai.base import adapter
+from stallwatch_crewai.marks import agents_of
 
-# For copied and restored agents, which forget how their role was written.
-_roles: Tags[str] = Tags()
+_original_role = adapter.private(
+    "crewai.agents.agent_builder.base_agent:BaseAgent._original_role", "naming agents"
+)
+_original_tool = adapter.private(
+    "crewai.tools.structured_tool:CrewStructuredTool._original_tool", "naming ReAct tools"
+)
+_roles: Tags[str] = Tags()  # for copied and restored agents, which forget how theirs was written
 
 
 def role_of(agent: Any) -> str:
     """The role as it was written, with its `{placeholders}`."""
-    written = _roles.get(agent) or seams.read(agent, "_original_role", "naming agents")
+    written = _roles.get(agent) or _original_role(agent)
     if written is None and hasattr(agent, "_original_role"):
         written = agent.role  # nothing has been filled in yet
     return " ".join((written or "agent").split())
@@ -28,24 +34,28 @@ def task_name(task: Any, place: int) -> str:
     return f"task {place}" if place else "task"
 
 
+def source_of(tool: Any) -> Any:
+    """The user's tool behind the structured one that CrewAI has made of it."""
+    return (hasattr(tool, "invoke") and _original_tool(tool)) or tool
+
+
 def tool_name(tool: Any) -> str:
     """CrewAI puts the server's command line or URL in front of an MCP tool's own name."""
-    source = getattr(tool, "_original_tool", None) or tool
-    return str(getattr(source, "original_tool_name", None) or tool.name)
+    return str(getattr(source_of(tool), "original_tool_name", None) or tool.name)
 
 
 def flow_name(flow: Any) -> str:
-    """The flow of an agent's conversation is named by the agent's role, as filled in."""
-    own = None if getattr(flow, "_standalone_agent", False) else flow.name
-    return str(own or type(flow).__name__)
+    """CrewAI's own flow for a conversation is named by the agent's role, as filled in."""
+    is_crewais = type(flow).__module__ == "crewai.agent.conversation"
+    return type(flow).__name__ if is_crewais or not flow.name else str(flow.name)
 
 
-def wrap_copy(original: Callable[..., Any]) -> Callable[..., Any]:
+def copying(original: Callable[..., Any]) -> Callable[..., Any]:
     def copy(source: Any, *args: Any, **kwargs: Any) -> Any:
         made = original(source, *args, **kwargs)
         with guarded("following a copy"):
-            if mark := watched.get(source):
-                watched.set(made, mark)
+            if mark := adapter.marks.get(source):
+                adapter.marks.set(made, mark)
             if hasattr(source, "role") and (role := role_of(source)) != source.role:
                 _roles.set(made, role)
         return made
@@ -53,7 +63,7 @@ def wrap_copy(original: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def wrap_restore(original: Callable[..., Any]) -> Callable[..., Any]:
+def restoring(original: Callable[..., Any]) -> Callable[..., Any]:
     def restore(crew: Any, *args: Any, **kwargs: Any) -> Any:
         with guarded("naming restored agents"):
             inputs = [(str(value), key) for key, value in (crew.checkpoint_inputs or {}).items()]

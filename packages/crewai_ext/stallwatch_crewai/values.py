@@ -1,7 +1,5 @@
 """What counts as a change in CrewAI's values: not the ids and the token counts that it makes."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,14 +10,12 @@ from itertools import islice
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from crewai import CrewOutput, Task, TaskOutput
-from crewai.flow.async_feedback import HumanFeedbackPending
+from crewai import CrewOutput, TaskOutput
 from crewai.flow.flow import Flow
 from crewai.lite_agent_output import LiteAgentOutput
-from crewai.tools.tool_failure import ToolFailure
 from pydantic import BaseModel
 
-from stallwatch.adapter import CONTROL_FLOW, UNKNOWN, State, compare_by
+from stallwatch.adapter import UNKNOWN, State
 
 MAX_KEYS = 500  # more than a fingerprint takes, so a larger state counts as changed
 
@@ -37,7 +33,7 @@ class MethodInput(State):
         self.flow, self.args = flow, args
 
 
-def _method_input(given: MethodInput) -> object:
+def method_input(given: MethodInput) -> object:
     flow = given.flow
     state = flow.state
     if not isinstance(state, Mapping):
@@ -69,10 +65,7 @@ def as_reply(value: object) -> object:
     return value.raw if isinstance(value, TaskOutput | CrewOutput | LiteAgentOutput) else value
 
 
-def register() -> None:
-    compare_by(MethodInput, _method_input)
-    compare_by(Task, lambda task: (task.description, task.prompt_context))
-    compare_by(ToolFailure, lambda failure: failure.message)
-    for kind in (TaskOutput, CrewOutput, LiteAgentOutput):
-        compare_by(kind, lambda output: output.raw)
-    CONTROL_FLOW.add(HumanFeedbackPending)
+def as_text(value: Any) -> str:
+    if isinstance(value, BaseModel):
+        return str(getattr(value, "raw", None) or value.model_dump_json())
+    return str(value)

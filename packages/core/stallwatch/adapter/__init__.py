@@ -6,7 +6,6 @@ wrappers that turn a spec into steps.
 
 from stallwatch.adapter.background import in_background
 from stallwatch.adapter.detached import DetachedStep, OpenEndedRun
-from stallwatch.adapter.legacy import AFTER_THE_WORK, CONTROL_FLOW, PASS_THROUGH
 from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
 from stallwatch.adapter.rows import AllOrNone, Compared, Pause, Tokens
 from stallwatch.adapter.running import blocked_in, is_stopped, stopped_inside
@@ -30,6 +29,7 @@ from stallwatch.cpython.frames import innermost_own_line
 from stallwatch.integrations.mcp import explain_mcp_wait
 from stallwatch.model.extras import require
 from stallwatch.model.guard import fault, guarded, warn_once
+from stallwatch.recovery.effects import forbid_retry, keep_results
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.tracking.laps import reads_as_failure
@@ -38,10 +38,7 @@ from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
 __all__ = [
-    "AFTER_THE_WORK",
-    "CONTROL_FLOW",
     "CURRENT",
-    "PASS_THROUGH",
     "UNKNOWN",
     "Adapter",
     "AllOrNone",
@@ -85,6 +82,7 @@ __all__ = [
     "explain_mcp_wait",
     "fault",
     "for_each_subclass",
+    "forbid_retry",
     "guarded",
     "in_background",
     "innermost_own_line",
@@ -92,6 +90,7 @@ __all__ = [
     "is_stopped",
     "iterate",
     "joins",
+    "keep_results",
     "latest",
     "mark_of",
     "next_try",

@@ -44,7 +44,7 @@ def in_background(original: Callable[..., Any], *, awaited: bool = False) -> Cal
 def _run_for(source: Step, awaited: bool) -> Iterator[None]:
     first = source.run
     run = Run(first.host, first.name.removesuffix(SUFFIX) + SUFFIX, None)
-    run.agent, run.origin = source.agent, Call()
+    run.agent, run.ids, run.origin = source.agent, first.ids, Call()
     run.origin.called_at = next(filter(None, (each.called_at for each in source.origins())), None)
     token = CURRENT.set(source if awaited else None)
     try:

@@ -196,7 +196,7 @@ async def stopped_inside(step: Step) -> None:
 
 def is_stopped(step: Step) -> bool:
     """Whether recovery is ending this step, or one around it."""
-    return any(each.order is not None and each.order.fired for each in step.lineage())
+    return any(each.stopped for each in step.lineage())
 
 
 @contextmanager
