@@ -1,5 +1,7 @@
 import pytest
 
+from support.idle_time import watch  # noqa: F401
+
 
 @pytest.fixture(scope="session", autouse=True)
 def the_sdk_is_loaded():

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import operator
-import time
 from typing import Annotated, TypedDict
 
 import pydantic
@@ -37,6 +36,14 @@ class State(TypedDict, total=False):
 @pytest.fixture
 def dog(watch):
     watchdog = watch(stall_after=1.5, on_stall="abort")
+    yield watchdog
+    assert (watchdog.opened, watchdog.engine.runs) == ([], {})
+
+
+@pytest.fixture
+def timed(simulate):
+    """As `dog`, with time that passes only by `advance`."""
+    watchdog = simulate(stall_after=1.5, on_stall="abort")
     yield watchdog
     assert (watchdog.opened, watchdog.engine.runs) == ([], {})
 
@@ -124,26 +131,36 @@ def test_a_model_that_gives_a_batch_the_same_label_is_no_livelock(dog, llm):
     assert graph.invoke({}, config(dog))["count"] == 12
 
 
-def test_tokens_are_progress_and_so_is_a_rate_limiters_pause(dog):
-    limiter = InMemoryRateLimiter(requests_per_second=0.5)
-    llm = FakeListChatModel(responses=["abcdefghij"], sleep=0.2, rate_limiter=limiter)
+def test_tokens_are_progress_and_so_is_a_rate_limiters_pause(timed):
+    class Limiter(InMemoryRateLimiter):
+        def _consume(self):
+            timed.advance(2)
+            return True
+
+    class Slow(FakeListChatModel):
+        def _stream(self, *args, **kwargs):
+            for chunk in super()._stream(*args, **kwargs):
+                timed.advance(0.5)
+                yield chunk
+
+    llm = Slow(responses=["abcdefghij"], rate_limiter=Limiter())
     graph = line_of(
         State, ("talk", lambda _: {"text": "".join(c.content for c in llm.stream("hi"))})
     )
-    assert graph.invoke({}, config(dog))["text"] == "abcdefghij"
+    assert graph.invoke({}, config(timed))["text"] == "abcdefghij"
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_consumer_may_be_slow_or_walk_away(dog):
-    chunks = counting().stream({"count": 0}, config(dog))
+def test_a_consumer_may_be_slow_or_walk_away(timed):
+    chunks = counting().stream({"count": 0}, config(timed))
     next(chunks)
     assert current() is None
-    time.sleep(2)
+    timed.advance(2)
     next(chunks)
     chunks.close()
 
     async def walk_away():
-        async for _ in counting().astream({"count": 0}, config(dog)):
+        async for _ in counting().astream({"count": 0}, config(timed)):
             break
 
     asyncio.run(walk_away())
@@ -239,9 +256,11 @@ def test_the_very_first_stream_of_a_process_is_watched_as_any_other(tmp_path):
     assert run_program(tmp_path, source).stdout == "first\n"
 
 
-def test_a_chains_reader_may_be_slow(dog):
+def test_a_chains_reader_may_be_slow(timed):
     chain = RunnableLambda(str.upper) | FakeListChatModel(responses=["a"])
-    assert [time.sleep(2) or chunk.content for chunk in chain.stream("hi", config(dog))] == ["a"]
+    assert [timed.advance(2) or chunk.content for chunk in chain.stream("hi", config(timed))] == [
+        "a"
+    ]
 
 
 def test_calls_that_differ_in_their_settings_or_share_a_batch_are_no_laps(dog):
@@ -258,11 +277,11 @@ def test_calls_that_differ_in_their_settings_or_share_a_batch_are_no_laps(dog):
     assert line_of(State, node).invoke({}, config(dog))["count"] == 8
 
 
-def test_what_a_node_streams_is_progress(dog):
+def test_what_a_node_streams_is_progress(timed):
     def talk(state):
         for number in range(10):
-            time.sleep(0.25)
+            timed.advance(0.25)
             get_stream_writer()(number)
 
-    chunks = line_of(State, talk).stream({}, config(dog), stream_mode="custom")
+    chunks = line_of(State, talk).stream({}, config(timed), stream_mode="custom")
     assert list(chunks) == list(range(10))

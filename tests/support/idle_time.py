@@ -7,8 +7,10 @@ blocked. So a hang is found at once, and slow healthy work never is.
 
 import os
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import pytest
 
 from support import Clock, Watched
 
@@ -53,3 +55,15 @@ class WatchedWhileIdle(Watched):
         self.ending.set()
         self.driver.join()
         super().close(*args, **kwargs)
+
+
+@pytest.fixture
+def watch():
+    """Import it into a conftest, in place of the common one."""
+    with ExitStack() as made:
+
+        def make(**options):
+            kind = Watched if "clock" in options else WatchedWhileIdle
+            return made.enter_context(kind(**options))
+
+        yield make
