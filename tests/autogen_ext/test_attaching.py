@@ -194,4 +194,4 @@ def test_the_result_is_the_same_without_any_one_private_attribute(tmp_path):
     assert done.stdout.splitlines() == [f"{name} {result}" for name in names], done.stderr
     assert not done.incidents
     assert "Traceback" not in done.stderr
-    assert done.stderr.count("_queue:Queue._put_gone, so watching sends and publishes won't") == 1
+    assert done.stderr.count("RuntimeQueue._put_gone, so watching sends and publishes won't") == 1

@@ -17,7 +17,6 @@ from autogen_agentchat.teams import (
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import DefaultInterventionHandler, DropMessage, SingleThreadedAgentRuntime
 from autogen_core.code_executor import CodeExecutor
-from autogen_core.tools import Workbench
 
 from stallwatch import Recover, StallError
 from stallwatch_autogen import StallwatchIntervention
@@ -25,6 +24,7 @@ from stallwatch_autogen import watch as watched
 from support import line_with
 from support.model_server import Say, Silence
 from support.teams import (
+    Remote,
     Scripted,
     Speaker,
     call,
@@ -129,16 +129,6 @@ async def test_a_sync_tool_is_stopped_on_its_thread(watch, policy):
     assert said(await team.run(task="Order."))[-1] == "12 euros"
     assert watchdog.opened[0].culprits[0].where.endswith(line_with("blocks its thread", __file__))
     assert len(ended) == 2
-
-
-class Remote(Workbench):
-    async def list_tools(self):
-        return [{"name": "quote"}]
-
-    async def call_tool(self, name, arguments=None, cancellation_token=None, call_id=None):
-        await forever()
-
-    start = stop = reset = save_state = load_state = None
 
 
 class Sandbox(CodeExecutor):

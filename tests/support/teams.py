@@ -19,6 +19,7 @@ from autogen_core import (
     TypeSubscription,
 )
 from autogen_core.models import AssistantMessage, CreateResult, RequestUsage, UserMessage
+from autogen_core.tools import Workbench
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
 from stallwatch_autogen import StallwatchIntervention
@@ -114,6 +115,16 @@ class Scripted(ReplayChatCompletionClient):
         reply = await reply if asyncio.iscoroutine(reply) else reply
         usage = RequestUsage(prompt_tokens=1, completion_tokens=1)
         return CreateResult(finish_reason="stop", content=reply, usage=usage, cached=False)
+
+
+class Remote(Workbench):
+    async def list_tools(self):
+        return [{"name": "quote"}]
+
+    async def call_tool(self, name, arguments=None, cancellation_token=None, call_id=None):
+        await forever()
+
+    start = stop = reset = save_state = load_state = None
 
 
 async def warm_client(server):

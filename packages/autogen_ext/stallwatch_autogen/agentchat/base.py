@@ -12,7 +12,7 @@ adapter = Adapter(
 Method = Callable[..., Any]
 
 RUNTIME = "autogen_core:SingleThreadedAgentRuntime"
-QUEUE = "autogen_core._queue:Queue"
+QUEUE = "stallwatch_autogen.agentchat.runtime:RuntimeQueue"
 WORKER = "autogen_ext.runtimes.grpc._worker_runtime:GrpcWorkerAgentRuntime"
 MCP = "autogen_ext.tools.mcp"
 _TEAMS = "autogen_agentchat.teams._group_chat"
@@ -25,6 +25,7 @@ _RERUN = "running a team again after an abort"
 interventions_of = adapter.private(f"{RUNTIME}._intervention_handlers", "watching interventions")
 dispatcher_of = adapter.private(f"{RUNTIME}._run_context", "explaining a runtime that is stopped")
 deliveries_of = adapter.private(f"{RUNTIME}._background_tasks", "proving that a runtime is stuck")
+queue_of = adapter.private(f"{RUNTIME}._message_queue", "watching sends and publishes")
 envelopes_in = adapter.private(f"{QUEUE}._queue", "noticing discarded messages")
 requests_of = adapter.private(f"{WORKER}._pending_requests", "finding deadlocks between workers")
 actor_of = adapter.private(f"{MCP}._workbench:McpWorkbench._actor", "naming an MCP server")

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from autogen_core import tools
 from autogen_core.code_executor import CodeResult
 from autogen_core.models import CreateResult, RequestUsage
-from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult
 
 from stallwatch import adapter as kit
 from stallwatch.adapter import Step, call_of, current, is_stopped
@@ -41,7 +41,8 @@ class ToolCall(kit.Tool):
         return self.new_step(tool.name, args)
 
     def on_item(self, step: Step, item: Any) -> None:
-        step.output = item
+        step.output, self.restartable = item, True  # a note or a fallback can still end it
+        step.retryable = False
         if not is_a(self.owner, "TaskRunnerTool"):  # an agent or a team, whose steps are watched
             step.streamed()
 
@@ -89,26 +90,26 @@ class WorkbenchSetup(_OfWorkbench, kit.Internal):
 
     def begin(self, workbench: Any, *args: Any, **kwargs: Any) -> Step | None:
         name = f"{type(workbench).__name__}.{self.original.__name__}"
-        return None if isinstance(workbench, StaticWorkbench) else self.new_step(name)
+        return None if isinstance(workbench, tools.StaticWorkbench) else self.new_step(name)
 
 
 class WorkbenchCall(_OfWorkbench, kit.Tool):
     def begin(self, bench: Any, name: str, arguments: Any = None, *rest: Any, **kw: Any) -> Any:
-        if isinstance(bench, StaticWorkbench):  # its tools are watched themselves
+        if isinstance(bench, tools.StaticWorkbench):  # its tools are watched themselves
             return None
         self.name, self.answers_model = name, _is_asked_by_model(self, kw)
         return self.new_step(name, arguments or {})
 
-    def has_failed(self, result: ToolResult) -> bool:
+    def has_failed(self, result: Any) -> bool:
         return result.is_error
 
-    def from_fallback(self, value: Any, is_error: bool = False) -> ToolResult:
-        if isinstance(value, ToolResult):
+    def from_fallback(self, value: Any, is_error: bool = False) -> Any:
+        if isinstance(value, tools.ToolResult):
             return value
-        text = TextResultContent(content=str(value))
-        return ToolResult(name=self.name, result=[text], is_error=is_error)
+        text = tools.TextResultContent(content=str(value))
+        return tools.ToolResult(name=self.name, result=[text], is_error=is_error)
 
-    def from_note(self, note: str) -> ToolResult:
+    def from_note(self, note: str) -> Any:
         return self.from_fallback(note, is_error=True)
 
 

@@ -62,7 +62,7 @@ class RuntimeState:
             return False
         if handlers := list(self.handlers):  # recovery closes one that ignores cancellation
             return all(handler.closed for handler in handlers)
-        return deliveries_of(self.runtime) == set()
+        return bool(deliveries_of(self.runtime) == set())
 
     def group_of(self, step: Step, *, awaited: bool) -> Group:
         return self.groups.setdefault((step, awaited), Group())

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from autogen_core import _single_threaded_agent_runtime
+
 from stallwatch import adapter as kit
 from stallwatch.adapter import current, is_stopped
 from stallwatch_autogen.agentchat import base, interventions, teams
@@ -16,6 +18,13 @@ from stallwatch_autogen.agentchat.messages import (
     RuntimeState,
 )
 
+_Queue: Any = _single_threaded_agent_runtime.Queue  # type: ignore[attr-defined]
+
+
+class RuntimeQueue(_Queue):  # type: ignore[misc]
+    """A watched runtime's queue gets this class, and the table wraps its methods. From Python 3.13
+    on the base is asyncio's own, which the rest of the program shares."""
+
 
 def _track(runtime: Any, content: object, to: Any, awaited: bool) -> Message | None:
     """The `Message` for a send or a publish, if that is watched."""
@@ -23,11 +32,15 @@ def _track(runtime: Any, content: object, to: Any, awaited: bool) -> Message | N
         state, parent = RuntimeState.of(runtime), current()
         if base.interventions_of(runtime) or state.given != state.known:
             interventions.update(state)
-        if type(content).__module__ == base.TEAM_MESSAGES:
-            return teams.track(state, content, parent)
         mark = adapter.marks.get(runtime)
         if parent is None and mark is None and (mark := adapter.mark_for(None)) is None:
             return None
+        if type(queue := base.queue_of(runtime)) is not RuntimeQueue:
+            if type(queue) is not _Queue:
+                return None
+            queue.__class__ = RuntimeQueue
+        if type(content).__module__ == base.TEAM_MESSAGES:
+            return teams.track(state, content, parent)
         message = Message(state, mark, content, to.type)
         if parent is not None and (mark is None or mark.joins(parent)):
             message.follow(parent, awaited=awaited)
@@ -122,6 +135,8 @@ def wrap_delivery(original: Method) -> Method:
 
     def deliver(self: Any, envelope: Any) -> Any:
         message = DELIVERING.get()
+        if message is not None and not hasattr(envelope, "_stallwatch_message"):
+            DELIVERING.set(message := None)  # left over in the context that started this runtime
         if message is None or message.has_sender:  # the sender finishes it
             return original(self, envelope)
         return finish_after(message, self, envelope)

@@ -16,6 +16,7 @@ from stallwatch_autogen.agentchat import (
 )
 from stallwatch_autogen.agentchat.base import MANAGER, MCP, QUEUE, RUNTIME, TEAM, WORKER, adapter
 
+__all__ = ["adapter", "attach", "install", "seams"]
 seams, attach, install = adapter, adapter.attach, adapter.install
 
 _AGENT = "autogen_agentchat.base._chat_agent:ChatAgent*"

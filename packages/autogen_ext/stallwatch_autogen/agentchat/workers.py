@@ -99,7 +99,7 @@ def wrap_transmit(original: Method) -> Method:
 def _arrived(runtime: object, envelope: Any) -> Message | None:
     """For a request, or for a published event, which has no metadata."""
     metadata = getattr(envelope, "metadata", {})
-    local = _sent.get(name := metadata.get(STEP))
+    local = _sent.get(name := metadata.get(STEP, ""))
     if local and local.future and local.future.get_loop() is asyncio.get_running_loop():
         local.stop_waiting()  # its handler is a child of the sender, as on any other runtime
         return local
