@@ -100,11 +100,11 @@ def dumps(count=1000):
     watchdog = stallwatch.Watchdog(clock=time.monotonic)
 
     def timed(run):
-        from stallwatch.diagnosis.culprits import step_culprit
+        from stallwatch.diagnosis.culprits import diagnose_step
 
         spent, scene = time.process_time(), watchdog.engine.scene()
         for step in scene.tree(run).leaves:
-            step_culprit(step, scene)
+            diagnose_step(step, scene)
         return f"{(time.process_time() - spent) * 1000:.0f} ms"
 
     with watchdog.run("threads") as run:

@@ -82,7 +82,7 @@ def _heading(title: str) -> None:
 
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, Policies):
-        named = (f"{step}: {_policy(policy)}" for step, policy in value.by_name.items())
+        named = (f"{step}: {_policy(policy)}" for step, policy in value.table.items())
         return ", ".join([_policy(value.default), *named])
     if isinstance(value, bool):
         return str(value).lower()
@@ -102,6 +102,8 @@ def _shown(name: str, value: Any) -> str:
 
 
 def _policy(policy: Recover | None) -> str:
+    if policy is not None and policy.tells_model:
+        return "recover"
     return "alert" if policy is None else f"retry ×{policy.retries}" if policy.retries else "abort"
 
 

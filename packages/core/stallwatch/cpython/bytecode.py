@@ -247,7 +247,7 @@ def _after(instruction: dis.Instruction, stack: Stack, *, jump: bool) -> Stack:
     if name.startswith(("LOAD_FAST", "LOAD_DEREF")):
         return (*stack, *(("local", each) for each in names))
     if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-        return (*stack, ("global", value), *[_NULL] * (effect - 1))
+        return (*stack, *[_NULL] * (effect - 1), ("global", value))
     if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
         return (*stack, ("const", value))
     if name in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -15,8 +15,7 @@ from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
 
 from stallwatch.cpython.threads import RLock, real_ident
-from stallwatch.cpython.variables import is_a as is_a
-from stallwatch.cpython.variables import local as local
+from stallwatch.cpython.variables import is_a
 
 _collector = RLock()
 if hasattr(os, "register_at_fork"):

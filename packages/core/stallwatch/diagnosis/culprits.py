@@ -176,11 +176,3 @@ def _with_stack(culprit: Culprit, frames: list[FrameType]) -> Culprit:
         stack=[plain(f"{line_of(frame)} in {frame.f_code.co_name}", 300) for frame in frames],
         user_frames=[index for index, frame in enumerate(frames) if frame in own],
     )
-
-
-def step_culprit(step: Step, look: Look) -> tuple[Culprit, str]:
-    return diagnose_step(step, look)[:2]
-
-
-def thread_culprit(thread: threading.Thread, look: Look) -> Culprit:
-    return diagnose_thread(thread, look).culprit

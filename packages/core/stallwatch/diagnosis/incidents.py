@@ -6,7 +6,8 @@ import sys
 from dataclasses import replace
 from pathlib import PurePath
 
-from stallwatch.diagnosis.culprits import step_culprit, thread_culprit
+from stallwatch.diagnosis.culprits import diagnose_step, diagnose_thread
+from stallwatch.diagnosis.wording import deadlock_advice
 from stallwatch.model.fields import Culprit, Span
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
@@ -22,17 +23,19 @@ MAX_OPEN_SPANS = 32
 
 
 def diagnose(finding: Finding, look: Look) -> Incident:
-    threads = (thread_culprit(thread, look) for thread in finding.threads[:MAX_CULPRITS])
-    culprits, advice = [*finding.culprits[:MAX_CULPRITS], *threads], finding.advice
+    culprits, advice = list(finding.culprits[:MAX_CULPRITS]), finding.advice
     if len(culprits) == len(finding.steps) == 1 and not culprits[0].where:
-        seen = step_culprit(finding.steps[0], look)[0]  # the detector knows why, but not where
+        seen = diagnose_step(finding.steps[0], look).culprit  # the detector knows why, not where
         place = {"where": seen.where, "stack": seen.stack, "user_frames": seen.user_frames}
         culprits = [replace(culprits[0], **place)]  # type: ignore[arg-type]
     if not culprits:
-        read = [step_culprit(step, look) for step in finding.steps[:MAX_CULPRITS]]
-        culprits = [culprit for culprit, _ in read]
-        if not advice and read and finding.kind in ("stall", "deadlock"):
-            advice = _deadlock_advice(culprits) if finding.kind == "deadlock" else read[0][1]
+        read = [diagnose_thread(thread, look) for thread in finding.threads[:MAX_CULPRITS]]
+        read += (diagnose_step(step, look) for step in finding.steps[:MAX_CULPRITS])
+        culprits = [each.culprit for each in read]
+        if read and not advice and finding.kind == "deadlock":
+            advice = deadlock_advice([each.wait for each in read], [c.blocked_on for c in culprits])
+        elif read and not advice and finding.kind in ("stall", "exit_hang"):
+            advice = read[0].advice
     incident = replace(undiagnosed(finding), culprits=culprits, advice=advice)
     return incident if finding.run is None else _with_run(incident, finding, finding.run, look)
 
@@ -107,19 +110,3 @@ def _branches(culprit: Step, open_steps: list[Step]) -> int:
         if count > 1:
             return count
     return 1
-
-
-def _deadlock_advice(culprits: list[Culprit]) -> str:
-    details = " ".join(culprit.detail for culprit in culprits)
-    kinds = {culprit.blocked_on for culprit in culprits}
-    if "event loop" in details:
-        return "await the coroutine here, or make this blocking call with asyncio.to_thread"
-    if "no free thread" in details:
-        return "don't wait inside a pool on a job of the same pool; give the inner jobs their own"
-    if "lock" in kinds and len(culprits) == 1:
-        return "don't take a lock that this step already holds, or make it re-entrant"
-    if kinds == {"lock"}:
-        return "take these locks in the same order everywhere"
-    if "lock" in kinds:
-        return "release the lock before waiting on another step"
-    return "let one of these steps go first without waiting, or give its wait a timeout"

@@ -49,7 +49,7 @@ def culprits(finding: Finding, scene: Scene, replies: Iterable[Reply]) -> list[C
         culprit = replace(told.get((source.id, *culprit.path[1:]), culprit), path=culprit.path)
         names = waits_of(step, scene.tree(step.run))
         # An adapter may know a wait better. For the rest, the merged picture does.
-        if names and (culprit.blocked_on != "agent" or culprit.detail.startswith("waits on ")):
+        if names and (culprit.blocked_on != "agent" or culprit.reason == "declared"):
             culprit = replace(culprit, blocked_on="agent", detail=f"waits on {names}")
         detail = f"{culprit.detail or 'is quiet'}, in {source.card.title}"
         found.append(replace(culprit, detail=detail))

@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any, Literal
 
 from stallwatch.cpython.frames import is_users
-from stallwatch.stacks.wake import waker
 
 # Whatever can be waited for: a thread (by its ident), a suspended greenlet, an asyncio task, or a
 # future of either kind.
@@ -89,7 +88,6 @@ class Block:
     peer: str | None = None  # "host:port", a child's program, or a thread's name
     call: str | None = None  # the C function that it is inside, as "module.Class.method"
 
-    waiter: Any = None  # the lock that the wait is made of, whose release ends it
     socket: Socket | None = None
     descriptor: int | None = None  # of a socket that C code has opened
     pids: Sequence[int] = ()  # the children, and whoever else holds their output open
@@ -98,10 +96,6 @@ class Block:
     def kind(self) -> str:
         """An incident's `blocked_on`."""
         return _KIND_OF.get(self.reason, "unknown")
-
-    @property
-    def wake(self) -> Any:
-        return waker(self)
 
     @property
     def timed(self) -> bool:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.cpython import coroutines, executors
-from stallwatch.cpython.executors import PoolJob as PoolJob
+from stallwatch.cpython.executors import PoolJob
 from stallwatch.model.lazy import lazy
 from stallwatch.stacks.blocks import Block, Reason
 

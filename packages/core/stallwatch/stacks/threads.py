@@ -14,15 +14,14 @@ from types import WrapperDescriptorType as SlotWrapperType
 from typing import Any
 
 from stallwatch.cpython.bytecode import Site, site_of
-from stallwatch.cpython.executors import POOL_JOB as POOL_JOB
-from stallwatch.cpython.executors import is_done, processes_of
-from stallwatch.cpython.frames import function_of, is_ours, module_of, package_of
+from stallwatch.cpython.executors import POOL_JOB, is_done, processes_of
+from stallwatch.cpython.frames import function_of, module_of, package_of
+from stallwatch.cpython.sleep import interruptible
 from stallwatch.cpython.variables import MISSING, attribute, is_a, local, type_name, variables
 from stallwatch.stacks.blocks import Block, Reason, library_tail
 from stallwatch.stacks.sockets import socket_block, socket_near, socket_of
 
 LOOP_CALLBACK = "asyncio.events.Handle._run"
-SLICED_SLEEP = "stallwatch.recovery.interrupts._Sleep.__call__"
 LOCK, RLOCK = "_thread.lock", "_thread.RLock"
 
 # The standard library's waits that end in `Condition.wait`.
@@ -130,7 +129,6 @@ def _condition(tail: list[FrameType]) -> Block | None:
     frame = _find(tail[-5:], *_ON_CONDITION) or top
     timeout = local(top, "timeout") and (local(frame, "timeout") or True)
     block = Block(_ON_CONDITION[function_of(frame)], timeout, local(frame, "self"))
-    block.waiter = local(top, "waiter")
     if block.reason is Reason.FUTURE:
         block.on = [block.subject]
     elif block.reason is Reason.FUTURES:
@@ -173,10 +171,8 @@ def _idle_loop(tail: list[FrameType]) -> Block | None:
 
 def _other_library(tail: list[FrameType]) -> Block | None:
     top = tail[-1]
-    if function_of(top) == SLICED_SLEEP:
-        return Block(Reason.SLEEP, call="sliced")
-    if is_ours(top) and (waiter := local(top, "waiter")):  # recovery's stand-in for `time.sleep`
-        return Block(Reason.SLEEP, waiter=waiter)
+    if top.f_code is interruptible.__code__:
+        return Block(Reason.SLEEP)
     if frame := _find(tail, *_ON_SYSTEM):
         reason, timeout = _ON_SYSTEM[function_of(frame)], local(frame, "timeout")
         if reason is Reason.PASSWORD:
@@ -244,7 +240,7 @@ def _green_call(name: str, owner: Any, timeout: object) -> Block:
     reason = next((r for call, r in _GREEN_CALLS.items() if re.search(call, name)), Reason.CALL)
     # A `gevent.Timeout` around the call can't be seen, so only one that is given here is known.
     given = type(timeout) in (int, float) and timeout != -1
-    return Block(reason, timeout if given else ..., call=name)
+    return Block(reason, timeout if given else ..., call=name if reason is Reason.CALL else None)
 
 
 def _child_behind(values: list[Any], frame: FrameType) -> Any:
