@@ -132,7 +132,7 @@ def test_an_unknown_run_a_silent_process_and_a_bad_store_are_errors(cli, world):
 
 def test_cancel_fails_and_says_what_is_still_running_if_the_run_does_not_stop(cli, watch, place):
     run = watch(store=place.url).run("stubborn").open()
-    run.watchdog.cancel = lambda run_id: True  # the order is taken, and never carried out
+    run.host.cancel = lambda run_id: True  # the order is taken, and never carried out
     step = Step("crunch", run).open()
     until(lambda: "crunch" in cli("top").output)
     result = cli("cancel", "stubborn", "--timeout", "3")
