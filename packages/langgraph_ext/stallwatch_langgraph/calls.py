@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult, Generation, LLMResult
+from langgraph.store.base.batch import AsyncBatchedBaseStore
 from langgraph.types import Command
 
 from stallwatch import Step
@@ -166,6 +167,8 @@ def fan_out(step: Step, runnable: Any = None, inputs: Any = (), *_: Any) -> Any:
 def storage(name: str) -> type[Internal]:
     class Storage(Internal):
         def begin(self, *_: Any, **__: Any) -> Step | None:
+            if isinstance(self.owner, AsyncBatchedBaseStore):
+                self.worker = getattr(self.owner, "_task", None)
             # No step may start in a run that is being stopped, but its work must still be saved.
             return None if self.parent is None or is_stopped(self.parent) else self.new_step(name)
 

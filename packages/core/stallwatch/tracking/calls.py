@@ -33,6 +33,7 @@ class Call:
     called_at: str | None = None  # the user's line, for when no stack shows one
     ids: Mapping[str, object] | None = None  # of its conversation, if it is inside another run
     future: Any = None  # the future that the end of this call completes
+    worker: Any = None  # a task that does this call's work, and other calls' too
     tokens = 0  # as many as the model has reported for this call
     answers_model = False  # a model has asked for this call, and reads its result
     restartable = False  # a stream that may begin again although items are out
