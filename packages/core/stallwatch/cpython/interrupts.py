@@ -15,8 +15,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
-from operator import eq, is_, methodcaller
-from types import FrameType
+from operator import eq, is_, methodcaller, not_
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from stallwatch.cpython.frames import collector_paused, stack_of, top_frames
@@ -70,6 +70,45 @@ def sampling(thread: int, seconds: float) -> Iterator[Iterator[Place]]:
         sys.setswitchinterval(interval + 1e-7)  # it is cut to whole microseconds
 
 
+class _PromptLanding:
+    """From 3.13 on, a thread that has given up the GIL at a check notices a queued exception only
+    at the check after it. A callback before its next instruction makes that come at once."""
+
+    LASTS = 1.0  # a thread that takes longer is inside a call, and has its check right after that
+
+    def __init__(self) -> None:
+        self._monitoring: Any = getattr(sys, "monitoring", None)
+        self._tool: int | None = None
+        self._waiting: dict[object, tuple[CodeType, float]] = {}
+
+    def arming(self, key: object, code: CodeType) -> Iterable[Any]:
+        """Steps for `all`."""
+        monitoring = self._monitoring
+        if sys.version_info >= (3, 13) and self._tool is None:
+            self._tool = next((n for n in (4, 3, 5) if monitoring.get_tool(n) is None), None)
+            if self._tool is not None:
+                monitoring.use_tool_id(self._tool, "stallwatch")
+                monitoring.register_callback(self._tool, monitoring.events.INSTRUCTION, self._check)
+        if self._tool is None:
+            return ()
+        self._waiting[key] = code, monotonic() + self.LASTS
+        events = [monitoring.events.INSTRUCTION]
+        return map(not_, map(monitoring.set_local_events, [self._tool], [code], events))
+
+    def _check(self, code: CodeType, offset: int) -> None:
+        for key, (_, until) in list(self._waiting.items()):
+            if monotonic() > until:
+                self.disarm(key)
+
+    def disarm(self, key: object) -> None:
+        code, _ = self._waiting.pop(key, (None, 0))
+        if code and not any(other is code for other, _ in list(self._waiting.values())):
+            self._monitoring.set_local_events(self._tool, code, 0)
+
+
+_prompt_landing = _PromptLanding()
+
+
 class _Echo(BaseException):
     pass
 
@@ -87,6 +126,7 @@ def send(
 
     def landing(self: BaseException) -> None:
         error.__init__(self)
+        _prompt_landing.disarm(landing)
         on_landing(self)
 
     # The interpreter takes only a class, and makes the instance where it raises it.
@@ -99,6 +139,7 @@ def send(
     in_one_go: list[Iterable[Any]] = [
         map(is_, [place.top], tops),
         map(eq, map(getattr, owners, names), values),
+        _prompt_landing.arming(landing, place.top.f_code),
         map(is_, map(sent.append, map(_set_async_exception, [place.thread], [kind])), [None]),
     ]
     if sys.version_info < (3, 12):
@@ -107,6 +148,8 @@ def send(
         in_one_go.append(map(_set_async_exception, [real_ident()], [_Echo]))
     with collector_paused(), suppress(_Echo):
         all(chain(*in_one_go))
+    if sent != [1]:
+        _prompt_landing.disarm(landing)
     return sent == [1]
 
 

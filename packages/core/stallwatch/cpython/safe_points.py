@@ -26,6 +26,7 @@ from stallwatch.cpython.frames import function_of, is_ours, is_users
 from stallwatch.cpython.interrupts import Place
 
 _TAKING = ("acquire", "__enter__")
+_NO_WORK = ("NOP", "JUMP", "NOT_TAKEN", "EXTENDED_ARG")  # which the compiler may leave uncovered
 _TAKING_OR_GIVING_BACK = (*_TAKING, "release", "__exit__", "close", "__del__")
 
 
@@ -94,8 +95,10 @@ def _backward_jump(code: _Code, offset: int) -> dis.Instruction | None:
 
 def _reaches_its_handler(code: _Code, jump: dis.Instruction) -> bool:
     """The interpreter may look for the handler just outside the `try` that a loop is in."""
-    blamed = jump.argval - 2 if sys.version_info < (3, 13) else jump.offset
-    return code.handler_of(blamed) == code.handler_of(jump.argval)
+    blamed = jump.argval - 2 if sys.version_info < (3, 13) else jump.argval
+    lap = [each for each in code.instructions.values() if jump.argval <= each.offset < jump.offset]
+    working = [each for each in lap if not each.opname.startswith(_NO_WORK)] or [*lap, jump]
+    return code.handler_of(blamed) in {code.handler_of(each.offset) for each in working}
 
 
 def is_fit(place: Place, *, lasting: Container[FrameType] | None = None) -> bool:
