@@ -20,13 +20,14 @@ from stallwatch.adapter import (
     current,
     distinct,
     guarded,
+    keep_results,
     latest,
     mark_of,
 )
 from stallwatch_langgraph.callback import ours_among, without_ours
 
 NAMESPACE = "langgraph_checkpoint_ns"
-_RUNTIME = "__pregel_runtime"
+_RUNTIME, _CHECKPOINTER = "__pregel_runtime", "__pregel_checkpointer"
 
 # Open nodes by namespace, for threads that were handed only a config.
 open_nodes: dict[str, Step] = {}
@@ -83,6 +84,13 @@ class Graph(Entry):
 
     def on_result(self, step: Step, result: Any) -> None:
         """Its nodes have shown all that has changed."""
+
+    def on_end(self, step: Step) -> None:
+        """A subgraph that shares its node's checkpointer is resumed if the node is retried."""
+        inherited = (self.configs[2].get("configurable") or {}).get(_CHECKPOINTER)
+        in_node = step.parent is not None and step.parent.kind == "node"
+        if in_node and inherited and self.owner.checkpointer is None and not step.failed:
+            keep_results(step, for_parent=True)
 
 
 class Chain(Entry):

@@ -17,7 +17,16 @@ from langchain_core.runnables import RunnableLambda
 from langgraph.constants import START
 
 from stallwatch import Step
-from stallwatch.adapter import UNKNOWN, Work, call_of, current, distinct, guarded, next_try
+from stallwatch.adapter import (
+    UNKNOWN,
+    Work,
+    call_of,
+    current,
+    distinct,
+    guarded,
+    keep_results,
+    next_try,
+)
 from stallwatch_langgraph.graphs import NAMESPACE, Graph, open_nodes
 from stallwatch_langgraph.values import Pulled, Pushed
 
@@ -74,6 +83,7 @@ class Node(Work):
     def on_result(self, step: Step, result: Any) -> None:
         if self.caller and self.caller.results is not None:
             self.caller.results[self.owner.id] = result
+            keep_results(step, for_parent=True)
 
     def on_end(self, step: Step) -> None:
         open_nodes.pop(self.namespace, None)
@@ -86,8 +96,9 @@ def wrap_retry_check(original: Callable[..., bool]) -> Callable[..., bool]:
     """A `RetryPolicy` is asked here, after each failed attempt, whether it covers the error."""
 
     def should_retry(policy: Any, error: Exception) -> bool:
-        covered = original(policy, error)
-        if covered and (step := current()) and (node := call_of(step, Node)):
+        step = current()
+        covered = not (step and step.stopped) and original(policy, error)
+        if covered and step and (node := call_of(step, Node)):
             with guarded("following a node's retry policy"):
                 node.failures += 1
                 if node.failures < policy.max_attempts:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from langgraph.errors import GraphBubbleUp
 
 from stallwatch.adapter import Adapter, Pause, Tokens, inside
-from stallwatch_langgraph import calls, graphs, nodes, values
+from stallwatch_langgraph import calls, conversations, graphs, nodes, values
 
 seams = Adapter(
     "langgraph",
@@ -35,6 +35,9 @@ seams.add(
         "watching nodes": {"langgraph.pregel._runner:run_with_retry,arun_with_retry": nodes.Node},
         "finding dead ends and loops of nodes": {
             "langgraph.pregel._loop:PregelLoop.tick": graphs.wrap_tick
+        },
+        "answering the tool calls of an aborted run": {
+            "langgraph.pregel._loop:PregelLoop._first": conversations.wrap_first_step
         },
         "following a node's retry policy": {
             "langgraph.pregel._retry:_should_retry_on": nodes.wrap_retry_check

@@ -30,6 +30,7 @@ from stallwatch.integrations.mcp import explain_mcp_wait
 from stallwatch.model.extras import require
 from stallwatch.model.guard import fault, guarded, warn_once
 from stallwatch.recovery.effects import forbid_retry, keep_results
+from stallwatch.recovery.replacements import STOPPED_CALL
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
 from stallwatch.tracking.laps import reads_as_failure
@@ -39,6 +40,7 @@ from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterat
 
 __all__ = [
     "CURRENT",
+    "STOPPED_CALL",
     "UNKNOWN",
     "Adapter",
     "AllOrNone",

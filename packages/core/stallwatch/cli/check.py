@@ -26,7 +26,7 @@ from stallwatch.model import text
 from stallwatch.model.durations import spoken
 from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
-from stallwatch.model.policy import Policies, Recover
+from stallwatch.model.policy import WORDS, Policies, Recover
 from stallwatch.model.settings import PARSERS, Settings, variable
 from stallwatch.stacks.selftest import self_test
 from stallwatch.store.base import StoreError
@@ -104,7 +104,8 @@ def _shown(name: str, value: Any) -> str:
 def _policy(policy: Recover | None) -> str:
     if policy is not None and policy.tells_model:
         return "recover"
-    return "alert" if policy is None else f"retry ×{policy.retries}" if policy.retries else "abort"
+    words = (word for word, meant in WORDS.items() if meant == policy and word != "retry")
+    return next(words, f"retry ×{policy and policy.retries}")
 
 
 def _check_frameworks() -> Iterator[bool]:

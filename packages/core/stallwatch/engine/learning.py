@@ -36,7 +36,7 @@ class Learning:
 
     def note_close(self, step: Step, now: float) -> None:
         """On the step's own thread. A step that failed or was stopped may have hung."""
-        if step.failed or step.order:
+        if step.failed or step.stopping:
             return
         usual, quiet = self.history[step.name], now - step.alive
         if quiet > FIRST_LOOK:
@@ -64,7 +64,7 @@ class Learning:
                 spell = before.get(key)
                 if spell and (step not in leaves or began > spell[0]) and not step.attempts:
                     self.history[step.name].add_spell(spell[1])
-                if step not in leaves or began == inf or step.order or step.reported:
+                if step not in leaves or began == inf or step.stopping or step.reported:
                     continue
                 quiet = scene.now - began
                 if FIRST_LOOK <= quiet < (budget or self._settings.stall_after):

@@ -111,8 +111,6 @@ class Policies:
         table = {key_of(key, incidents=True): _policy(policy) for key, policy in value.items()}
         return cls(table.pop(EVERY_OTHER, None), table)
 
-    by_name = property(lambda self: self.table)
-
     @property
     def recovers(self) -> bool:
         return any((self.default, *self.table.values()))

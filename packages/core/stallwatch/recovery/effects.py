@@ -1,8 +1,8 @@
 """One rule for all frameworks: a step is not retried once a tool inside it has finished.
 
 A tool counts however it has ended, and so does a step whose own policy allows no retry. The mark
-passes from a step to its parent as it closes, unless an adapter has said that the results are kept,
-so that a retry would not run them again.
+passes from a step to its parent as it closes. An adapter can say that a step keeps its results, so
+that its own retry would not run them again; a retry of any step further out still would.
 """
 
 from __future__ import annotations
@@ -12,11 +12,12 @@ from stallwatch.recovery.stops import Plan, state_of
 from stallwatch.tracking.steps import Step
 
 
-def keep_results(step: Step) -> None:
-    """What has finished inside this step so far would not run again, if it or a step around it
-    were retried."""
+def keep_results(step: Step, *, for_parent: bool = False) -> None:
+    """What has finished inside this step so far would not run again if it were retried. With
+    `for_parent`, nor if its parent were."""
     if step.recovery is not None:
-        state_of(step).has_effects = False
+        state = state_of(step)
+        state.has_effects, state.kept_for_parent = False, for_parent
 
 
 def forbid_retry(step: Step) -> None:
@@ -29,10 +30,13 @@ def note_end(policies: Policies, step: Step) -> None:
     state = None if step.recovery is None else state_of(step)
     # Being stopped for a retry of a step around it is no end: the user has asked for that retry.
     is_redone = state and state.interrupted and state.stop and state.stop.plan is Plan.RETRY
-    if (step.kind == "tool" and not is_redone) or runs_once(policies, step):
-        around = (each for each in step.ancestry() if not each.closed)
+    had_effects = (step.kind == "tool" and not is_redone) or (state and state.had_effects)
+    if had_effects or policies.forbids_retry(step):
+        around = (state_of(each) for each in step.ancestry() if not each.closed)
         if (holder := next(around, None)) is not None:
-            state_of(holder).has_effects = True
+            holder.had_effects = True
+            if not (state and state.kept_for_parent):
+                holder.has_effects = True
 
 
 def runs_once(policies: Policies, step: Step) -> bool:

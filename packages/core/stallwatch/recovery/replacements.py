@@ -13,7 +13,7 @@ from stallwatch.model.incident import Incident
 from stallwatch.tracking.fingerprint import State
 from stallwatch.tracking.steps import Job, Step
 
-STUCK = (
+STOPPED_CALL = (
     "[stallwatch] This call did not answer in time and was stopped. It may or may not have taken "
     "effect. Do not simply make it again: go on without its result, and say what is unconfirmed."
 )
@@ -27,7 +27,7 @@ Convert = Callable[[Any], Any]
 
 def note(step: Step, incident: Incident, *, awaited: bool) -> Job:
     assert step.origin is not None
-    text = LOOPING if incident.kind == "livelock" else STUCK
+    text = LOOPING if incident.kind == "livelock" else STOPPED_CALL
     return (_aconverted if awaited else _converted), (step.origin.from_note, text), {}
 
 

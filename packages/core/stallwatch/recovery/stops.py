@@ -221,7 +221,9 @@ class StepState:
     def __init__(self) -> None:
         self.attempts = 0  # restarts
         self.replaced = False  # what runs now is a fallback or a note
-        self.has_effects = False  # a retry would repeat something that has finished
+        self.had_effects = False  # a tool inside it has finished
+        self.has_effects = False  # and a retry would repeat that tool
+        self.kept_for_parent = False
         self.no_retry = False  # as its adapter says
         self.notes = 0  # of a run: the incidents that were answered with a note
         self.timed_out: Stop | None = None  # gave a timeout to this step's code
@@ -240,8 +242,6 @@ class StepState:
     @property
     def stopped(self) -> bool:
         return (stop := self.stop) is not None and stop.status in (Status.IN_FORCE, Status.ANSWERED)
-
-    fired = stopped
 
     def error_within(self, step: Step, *, new_work: bool) -> BaseException | None:
         """What a hook or a request inside the step raises."""

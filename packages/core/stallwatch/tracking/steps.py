@@ -132,7 +132,6 @@ class Step:
         "laps",
         "name",
         "noted",
-        "notes",
         "origin",
         "output",
         "parent",
@@ -172,7 +171,6 @@ class Step:
         self.failed = False  # set it where a framework returns an error as a result
         self.batch: object = None  # siblings with an equal batch run side by side, not in laps
         self.origin: Call | None = None  # the framework's call that this step stands for
-        self.notes: Any = None  # the adapter's own
         self.io: Activity | None = None
         self.closed = self.armed = self.parked = self.erred = self.noted = False
         self.thread: int | None = None
@@ -210,10 +208,6 @@ class Step:
     @property
     def own_names(self) -> tuple[str, ...]:
         return (self.name, agent) if (agent := self.own_agent) else (self.name,)
-
-    def names(self) -> Iterator[str]:
-        """The names that a setting can mean this step by: its own, then those around it."""
-        return (name for step in self.ancestry() for name in step.own_names)
 
     def lineage(self) -> Iterator[Step]:
         """This step, its parent, and so on up to the run."""
@@ -445,10 +439,7 @@ class Step:
             pass  # a generator or coroutine that is being finalised from another context
         self.close(error)
 
-    @property
-    def order(self) -> Any:
-        return self.recovery if self.stopping else None
-
+    order = property(lambda self: self.stopping or None)
     retryable = property(lambda self: True, lambda self, value: None)
 
     @property
