@@ -15,7 +15,11 @@ MAX_HOPS = 50
 
 def trail_of(step: Step, stacks: Snapshot) -> list[Sighting]:
     """Through child tasks and pool jobs, as far as they work for this step."""
-    return trail_from(actor_of(step), step, stacks)
+    trail = trail_from(actor_of(step), step, stacks)
+    worker = step.origin and step.origin.worker
+    if worker and trail and not trail[-1].frames:  # it ends at a future that tells nothing
+        trail += trail_from(worker, step, stacks)
+    return trail
 
 
 def trail_from(actor: Actor | None, step: Step | None, stacks: Snapshot) -> list[Sighting]:
