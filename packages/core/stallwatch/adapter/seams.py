@@ -6,7 +6,6 @@ import dis
 import functools
 import importlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -80,15 +79,6 @@ class Seams:
         module, _, path = place.partition(":")
         owner, name, original = wrapt.resolve_path(module, path)
         wrapt.apply_patch(owner, name, wrapped(original))
-
-    def wrap_all(
-        self, features: Mapping[str, Mapping[str, Wrapper]], *, only_loaded: bool = False
-    ) -> None:
-        """Wrap each feature's places; with `only_loaded`, those whose module is imported."""
-        for feature, wrappers in features.items():
-            for place, wrapper in wrappers.items():
-                if not only_loaded or place.partition(":")[0] in sys.modules:
-                    self.wrap(place, feature, wrapper)
 
     def _gone(self, place: str, feature: str) -> None:
         self.found[place] = False
