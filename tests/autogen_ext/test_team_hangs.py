@@ -31,8 +31,10 @@ from support.teams import (
     forever,
     hangs_once,
     incident_of,
+    named,
     nothing_left,
     said,
+    since,
     warm_client,
 )
 
@@ -66,7 +68,10 @@ def ledger(messages):
 
 
 def team_of(kind, agent, **options):
-    options = {"name": "shop", "max_turns": 1, **options}
+    return named("shop", unnamed_team_of(kind, agent, max_turns=1, **options))
+
+
+def unnamed_team_of(kind, agent, **options):
     if kind is GraphFlow:
         graph = DiGraphBuilder().add_node(agent).build()
         return GraphFlow([agent], graph, **options)
@@ -78,7 +83,8 @@ def team_of(kind, agent, **options):
     return kind([agent], **options)
 
 
-KINDS = [RoundRobinGroupChat, SelectorGroupChat, Swarm, MagenticOneGroupChat, GraphFlow]
+KINDS = [RoundRobinGroupChat, SelectorGroupChat, MagenticOneGroupChat]
+KINDS += [pytest.param(kind, marks=since("0.6.4")) for kind in (Swarm, GraphFlow)]
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own runtime", "shared runtime"])
@@ -157,7 +163,7 @@ def as_tool(tool):
 
 
 def inner():
-    return RoundRobinGroupChat([Speaker("clerk", never)], name="desk", max_turns=1)
+    return named("desk", RoundRobinGroupChat([Speaker("clerk", never)], max_turns=1))
 
 
 STUCK = {
@@ -167,7 +173,7 @@ STUCK = {
     "turn": (lambda: Speaker("buyer", never), ["buyer"]),
     "turn that has begun to speak": (lambda: Thinker("buyer"), ["buyer"]),
     "code": (
-        lambda: CodeExecutorAgent("buyer", Sandbox(), approval_func=None),
+        lambda: CodeExecutorAgent("buyer", Sandbox()),
         ["buyer", "execute_code"],
     ),
     "nested team": (inner, ["desk", "clerk"]),
@@ -181,18 +187,21 @@ STUCK = {
         ["buyer", "desk", "clerk"],
     ),
 }
+EACH_STUCK = [
+    pytest.param(each, marks=since("0.7.1")) if each == "nested team" else each for each in STUCK
+]
 CODE = "```python\nprint(1)\n```"
 
 
 @pytest.mark.filterwarnings("ignore:No approval function")
-@pytest.mark.parametrize("stuck", STUCK)
+@pytest.mark.parametrize("stuck", EACH_STUCK)
 async def test_a_fallback_stands_in_for_the_innermost_step(simulate, stuck):
     make, path = STUCK[stuck]
     watchdog = simulate(
         stall_after=0.3, on_stall=Recover(fallback=lambda incident, input: "sold out")
     )
     async with nothing_left(watchdog):
-        team = RoundRobinGroupChat([make(), Speaker("last")], name="shop", max_turns=2)
+        team = named("shop", RoundRobinGroupChat([make(), Speaker("last")], max_turns=2))
         *_, replaced, last = said(await watched(team, watchdog).run(task=CODE))
     assert "sold out" in replaced
     assert last == "last 1"
@@ -200,7 +209,7 @@ async def test_a_fallback_stands_in_for_the_innermost_step(simulate, stuck):
 
 
 @pytest.mark.filterwarnings("ignore:No approval function")
-@pytest.mark.parametrize("stuck", STUCK)
+@pytest.mark.parametrize("stuck", EACH_STUCK)
 async def test_cancel_ends_whatever_is_stuck_and_the_team_can_start_again(simulate, stuck, caplog):
     watchdog = simulate()
     team = watched(team_of(RoundRobinGroupChat, STUCK[stuck][0]()), watchdog, run_id="order-17")
@@ -239,7 +248,9 @@ async def test_the_managers_own_work_can_be_the_culprit(simulate, part):
     assert said(await team.run(task="Again."))[-1] == "buyer 1"
 
 
-@pytest.mark.parametrize("listing", [1, 2], ids=["for the model", "for a call"])
+@pytest.mark.parametrize(
+    "listing", [1, pytest.param(2, marks=since("0.6.2"))], ids=["for the model", "for a call"]
+)
 async def test_a_workbenchs_tool_list_can_be_the_culprit(simulate, listing, caplog):
     class Slow(Remote):
         listed = 0
@@ -305,7 +316,7 @@ async def test_an_escaped_cancellation_leaves_everybody_waiting(simulate):
 async def test_a_dropped_reply_leaves_everybody_waiting(simulate):
     class Censor(DefaultInterventionHandler):
         async def on_publish(self, message, *, message_context):
-            return DropMessage if hasattr(message, "response") else message
+            return DropMessage if type(message).__name__ == "GroupChatAgentResponse" else message
 
     watchdog = simulate(on_stall="abort")
     runtime = SingleThreadedAgentRuntime(intervention_handlers=[Censor()])
@@ -344,9 +355,10 @@ def graph_of(agents, *edges):
         builder.add_node(agent)
     for edge in edges:
         builder.add_edge(*edge)
-    return GraphFlow(agents, builder.build(), name="claims")
+    return named("claims", GraphFlow(agents, builder.build()))
 
 
+@since("0.6.4")
 async def test_one_hung_branch_of_a_graph_is_retried_and_the_join_fires(simulate):
     agents = [Speaker("intake"), Speaker("a"), Speaker("b", hangs_once("b")), Speaker("payout")]
     edges = [("intake", "a"), ("intake", "b"), ("a", "payout"), ("b", "payout")]
@@ -357,6 +369,7 @@ async def test_one_hung_branch_of_a_graph_is_retried_and_the_join_fires(simulate
 
 
 @pytest.mark.parametrize("failing", ["into the branch", "into the join"])
+@since("0.6.4")
 async def test_a_join_that_never_fires_is_a_dead_end(simulate, failing):
     agents = [Speaker(name) for name in ("intake", "a", "b", "payout")]
     early, late = ("never", None) if failing == "into the branch" else ("intake", "never")
@@ -387,6 +400,7 @@ async def test_handoffs_that_go_round_are_a_livelock_and_the_swarm_runs_again(si
     assert said(await team.run(task="Help."))[-1] == "Done."
 
 
+@since("0.6.2")
 async def test_a_tool_that_keeps_failing_is_a_livelock_within_one_turn(simulate):
     async def quote(part: str) -> str:
         raise LookupError("no such part")

@@ -26,8 +26,10 @@ from support.teams import (
     agent_id,
     call,
     forever,
+    named,
     runtime_of,
     said,
+    since,
     warm_client,
 )
 
@@ -123,6 +125,7 @@ async def test_a_sync_tool_reports_progress_from_the_thread_that_it_always_had(w
     assert said(await watched(agent, watchdog).run(task="Go."))[-1] == "asyncio unset"
 
 
+@since("0.6.2")
 async def test_like_calls_in_one_reply_and_pages_in_turn_are_no_livelock(watchdog):
     async def roll() -> str:
         return "six"
@@ -152,6 +155,7 @@ async def test_the_selectors_own_retries_are_no_livelock(watchdog):
     assert said(await watched(team, watchdog).run(task="Go."))[-1] == "a 1"
 
 
+@since("0.6.2")
 async def test_an_any_join_and_a_graph_cut_short_are_no_dead_ends(watchdog):
     def graph(activation, **options):
         builder, agents = DiGraphBuilder(), [Speaker(name) for name in ("s", "a", "b", "c", "end")]
@@ -205,7 +209,9 @@ async def test_teams_on_one_runtime_are_kept_apart(simulate):
         return str(watchdog.clock())
 
     def team(name, speak):
-        return RoundRobinGroupChat([Speaker("a", speak)], name=name, runtime=runtime, max_turns=20)
+        return named(
+            name, RoundRobinGroupChat([Speaker("a", speak)], runtime=runtime, max_turns=20)
+        )
 
     teams = [team("stuck", lambda messages: forever()), *(team("busy", slowly) for _ in range(5))]
     stuck, *results = await asyncio.gather(

@@ -3,9 +3,10 @@ from autogen_agentchat.agents import AssistantAgent
 
 from stallwatch import StallError
 from stallwatch_autogen import watch as watched
-from support.teams import Scripted, call
+from support.teams import Scripted, call, since
 
 
+@since("0.6.2")
 async def test_asking_again_and_again_for_a_tool_that_is_not_there_is_a_livelock(simulate):
     agent = AssistantAgent("clerk", Scripted(lambda _: [call("made_up")]), max_tool_iterations=40)
     with pytest.raises(StallError, match="unknown tool keeps running") as stopped:

@@ -6,7 +6,9 @@ import uuid
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 
+import pytest
 from autogen_agentchat.agents import BaseChatAgent
 from autogen_agentchat.base import Response
 from autogen_agentchat.messages import BaseChatMessage, TextMessage
@@ -21,6 +23,7 @@ from autogen_core import (
 from autogen_core.models import AssistantMessage, CreateResult, RequestUsage, UserMessage
 from autogen_core.tools import Workbench
 from autogen_ext.models.replay import ReplayChatCompletionClient
+from packaging.version import Version
 
 from stallwatch_autogen import StallwatchIntervention
 from support import PATIENCE
@@ -93,6 +96,18 @@ class Speaker(BaseChatAgent):
 
     async def on_reset(self, cancellation_token):
         pass
+
+
+def named(name, team):
+    """Teams take a name only from AutoGen 0.7 on."""
+    setattr(team, "_name" if hasattr(team, "name") else "name", name)
+    return team
+
+
+def since(release):
+    """Marks a test of something that earlier releases of AutoGen lack."""
+    older = Version(version("autogen-agentchat")) < Version(release)
+    return pytest.mark.skipif(older, reason=f"needs AutoGen {release}")
 
 
 def call(name, **arguments):

@@ -42,7 +42,7 @@ class ToolCall(kit.Tool):
 
     def on_item(self, step: Step, item: Any) -> None:
         step.output, self.restartable = item, True  # a note or a fallback can still end it
-        step.retryable = False
+        kit.forbid_retry(step)
         if not is_a(self.owner, "TaskRunnerTool"):  # an agent or a team, whose steps are watched
             step.streamed()
 

@@ -99,6 +99,8 @@ class TeamRun(kit.Entry):
         joins: dict[tuple[str, str], list[tuple[bool, bool, str]]] = {}
         for source, edges in (base.edges_of(self.manager) or {}).items():
             for edge in (edge for edge in edges if edge.target not in self.spoke):
+                if not hasattr(edge, "activation_group"):  # before AutoGen 0.6.2
+                    return
                 # The manager only counts. An input that ran may still have failed its condition.
                 sure = edge.condition is None and edge.condition_function is None
                 inputs = joins.setdefault((edge.target, edge.activation_group), [])

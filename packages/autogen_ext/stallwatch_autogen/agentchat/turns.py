@@ -45,7 +45,7 @@ class StreamedTurn(Turn):
         if hasattr(item, "chat_message"):
             step.output, self.restartable = item.chat_message, False
         else:
-            step.retryable = False
+            kit.forbid_retry(step)
 
     def merged(self, step: Step) -> Any:
         return self.attempt(step)

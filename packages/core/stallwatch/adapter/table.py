@@ -152,14 +152,15 @@ class Adapter(Seams):
     def probe(self) -> None:
         """Import all that the table names and fill `found`, for `stallwatch check`."""
         self.attach()
+        unusable = set()  # they need an extra that the program doesn't have
         for module in dict.fromkeys(place.module for group in self._groups for place in group):
             if is_installed(module):
                 try:
                     importlib.import_module(module)
                 except ImportError:
-                    continue  # it needs an extra that the program doesn't have, and so can't use
+                    unusable.add(module.rpartition(".")[0])
         for place, feature in self._privates.items():
-            if _is_there(place):
+            if _is_there(place) and place.partition(":")[0].rpartition(".")[0] not in unusable:
                 self.verify(place, feature)
 
     def wrapper(self, spec: type[Spec], shape: Shape = "call") -> Wrapper:
