@@ -14,7 +14,7 @@ from stallwatch.cpython import bytecode
 from stallwatch.cpython.variables import MISSING
 
 
-class Manager(contextlib.AbstractContextManager):
+class Manager(contextlib.nullcontext):
     def acquire(self, *_):
         return acquired()
 

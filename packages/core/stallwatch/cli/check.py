@@ -53,6 +53,7 @@ def command(send: bool, settings: dict[str, Any]) -> None:
         source = variable(name) if os.environ.get(variable(name), "").strip() else ""
         source = "flag" if name in settings else source
         value = plain(_shown(name, getattr(loaded, name)), 1000)
+        value = f"auto, up to {value}" if name == "silent_after" and loaded.learns else value
         click.echo(f"  {name:16}{value}" + (f"  ({source})" if source else ""))
     _heading("Reading stacks")
     results = [_verdict(works, what, failure="UNKNOWN") for what, works in self_test().items()]

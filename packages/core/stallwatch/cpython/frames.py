@@ -17,6 +17,9 @@ from types import FrameType, FunctionType, ModuleType
 from stallwatch.cpython.threads import RLock, real_ident
 from stallwatch.cpython.variables import is_a
 
+ROOM_FOR_A_LOOK = 199_999  # objects
+
+_usual_thresholds: list[int] = []
 _collector = RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -24,6 +27,7 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_collector.release,
         after_in_child=_collector.release,
     )
+    os.register_at_fork(after_in_child=lambda: _restore_thresholds())
 
 _DEBUGGER_STOPS = frozenset({"interaction", "do_wait_suspend", "_do_wait_suspend"})
 _DEBUGGERS = ("bdb", "pydevd")
@@ -44,6 +48,28 @@ def collector_paused() -> Iterator[None]:
         finally:
             if collecting:
                 gc.enable()
+
+
+@contextmanager
+def collector_deferred() -> Iterator[None]:
+    """For work that makes many short-lived objects. They would set off collections that the program
+    had no need of, and a full one holds the GIL for as long as the heap is large."""
+    if not 0 < (usual := gc.get_threshold()[0]) < ROOM_FOR_A_LOOK:
+        yield
+        return
+    _usual_thresholds.append(usual)
+    gc.set_threshold(ROOM_FOR_A_LOOK)
+    try:
+        yield
+    finally:
+        _restore_thresholds()
+
+
+def _restore_thresholds() -> None:
+    if _usual_thresholds:
+        usual = _usual_thresholds.pop()
+        if gc.get_threshold()[0] == ROOM_FOR_A_LOOK:  # or else the program has set its own
+            gc.set_threshold(usual)
 
 
 def top_frames() -> dict[int, FrameType]:

@@ -31,8 +31,8 @@ CONFIRM = 0.3
 LONGEST_PAUSE = 30.0
 PAUSE_PER_RUN = 0.003  # so that all runs together are read some 300 times a second at most
 LONGEST_READING = 0.1  # seconds of CPU time
-CHEAP_READING = 0.005
-SHARE_FOR_ONE = 0.007  # of a core, for a step whose readings cost more; the rest is for the others
+CHEAP_READING = 0.01  # a first one also has bytecode to read
+SHARE_FOR_ONE = 0.005  # of a core, for a step whose readings cost more; the rest is for the others
 
 Needs = dict[Any, graph.Clauses[Any]]
 

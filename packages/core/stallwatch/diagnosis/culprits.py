@@ -21,7 +21,7 @@ from stallwatch.stacks.blocks import Actor, Block, Reason, Sighting
 from stallwatch.stacks.look import Look
 from stallwatch.stacks.snapshot import actor_of
 from stallwatch.stacks.starters import starter_of
-from stallwatch.stacks.trail import callers_of, trail_from, trail_of
+from stallwatch.stacks.trail import callers_of, trail_from, trail_of, within_loop
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label, path_of
 
@@ -47,8 +47,9 @@ def diagnose_step(step: Step, look: Look) -> Diagnosis:
         if trail := trail_of(step, look.stacks):
             wait, frames = _read(trail, look)
             told = wording.explain(wait)
-            if not any(map(is_users, frames)):
-                frames = callers_of(step, look.stacks) + frames
+            if not any(map(is_users, inner := within_loop(frames))):
+                callers = callers_of(step, look.stacks)
+                frames = callers + inner if callers else frames
             culprit = _with_stack(culprit, frames)
     lines = (origin.called_at for origin in step.origins())
     culprit = replace(culprit, where=culprit.where or next(filter(None, lines), None))

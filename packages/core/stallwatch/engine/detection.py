@@ -21,8 +21,8 @@ from stallwatch.model.guard import guarded
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run
 
-SHARE_OF_CPU = 0.015  # the rest of the promised 3% is for deadlines, and for waking up
-BURST = 0.15  # seconds of CPU time that can be saved up
+SHARE_OF_CPU = 0.01  # the rest of the promised 3% is for deadlines, and for waking up
+BURST = 0.1  # seconds of CPU time that can be saved up
 BATCH = 50  # runs between two checks of the allowance
 AFTER_FAULT = 1.0
 

@@ -13,6 +13,7 @@ from pluggy import HookImpl
 
 from stallwatch.cpython import patches
 from stallwatch.cpython.blocking import setting_up
+from stallwatch.cpython.frames import collector_deferred
 from stallwatch.cpython.processes import is_starting_worker, is_worker
 from stallwatch.cpython.threads import RLock, monotonic
 from stallwatch.detectors.scene import Detector, Scene
@@ -212,11 +213,12 @@ class Engine:
 
     def look(self, now: float | None = None, take: Take | None = None) -> None:
         """Run the detectors over the runs that are due, and move recoveries along."""
-        with self.isolation.alone():
+        with self.isolation.alone(), collector_deferred():
             scene = self._closing_scene(now)
             self._detection.look(scene, list(self.runs), take or self.cases.take)
             self.cases.recover(scene)
             self.cases.resolve(scene.now)
+            del scene  # and all that it has read, before the collector may count it
 
     def look_now(self, run: Run) -> None:
         """From one of the run's own threads: have recovery act on the run before it goes on."""

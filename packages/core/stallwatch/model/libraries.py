@@ -29,6 +29,11 @@ def _statement_timeout(read: Callable[[str], object]) -> object:
     return given or (type(settings) is dict and "statement_timeout" in settings) or None
 
 
+def _grpc_deadline(read: Callable[[str], object]) -> object:
+    remaining = read("self._cython_call.time_remaining")  # a method in C, which only subtracts
+    return callable(remaining) and remaining(read("self._cython_call")) is not None
+
+
 def _host_and_port(owner: str) -> Lookup:
     return lambda read: (host := read(f"{owner}.host")) and (host, read(f"{owner}.port"))
 
@@ -92,7 +97,7 @@ LIBRARIES = (
     Library(
         ("grpc",), "a gRPC server", _SERVER, "pass timeout= to the call",
         peer=("state.target", "self._state.target"),
-        timeout=("timeout", lambda read: read("self._cython_call._deadline") and True),
+        timeout=("timeout", _grpc_deadline),
     ),
     Library(
         ("mcp", "autogen_ext.tools.mcp"), "an MCP server", "look at that server's log",

@@ -34,7 +34,7 @@ from stallwatch.stacks.threads import LOOP_CALLBACK, RLOCK, read_thread
 from stallwatch.tracking.steps import CURRENT, Run, Step
 
 SECOND_GLANCE = 0.05
-COMPUTING = 0.02  # the least share of a core; a thread that polls uses less, one that spins more
+COMPUTING = 0.001  # seconds of CPU time in a glance; a thread that only polls uses less
 MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
 
 
@@ -43,6 +43,18 @@ def actor_of(step: Step) -> Actor | None:
     if step.task is None and greenlet is not None and greenlet.gr_frame:
         return cast(Actor, greenlet)  # switched out, so its thread shows another's stack
     return step.task or step.thread
+
+
+def _computing_within(seconds: float) -> set[int]:
+    """Where there is no clock to read, a thread that has moved is taken to compute."""
+
+    def places() -> dict[int, tuple[float | None, int, int]]:
+        return {n: (cpu_time(n), id(top), top.f_lasti) for n, top in top_frames().items()}
+
+    before = places()
+    sleep(seconds)
+    moved = ((n, before[n][0], now[0]) for n, now in places().items() if before.get(n, now) != now)
+    return {n for n, then, now in moved if then is None or now is None or now - then >= COMPUTING}
 
 
 class _Glance(NamedTuple):
@@ -238,24 +250,20 @@ class Snapshot:
 
     @lazy
     def _glance(self) -> _Glance:
-        def places() -> dict[int, tuple[float | None, int, int]]:
-            return {n: (cpu_time(n), id(top), top.f_lasti) for n, top in top_frames().items()}
-
-        busy, before = {loop: self._busy_with(loop) for loop in self._loops}, places()
-        sleep(SECOND_GLANCE)
-        computing = set()
-        for thread, now in places().items():
-            if (then := before.get(thread)) is None or now == then:
-                continue
-            # With no clock to read, a thread that has moved is taken to compute.
-            if now[0] is None or then[0] is None or now[0] - then[0] >= COMPUTING * SECOND_GLANCE:
-                computing.add(thread)
+        busy = {loop: self._busy_with(loop) for loop in self._loops}
+        computing = _computing_within(SECOND_GLANCE)
         still = {loop: was[0] for loop, was in busy.items() if was and self._busy_with(loop) == was}
         return _Glance(computing, still)
 
+    @lazy
+    def _computing_when_let(self) -> set[int]:
+        return _computing_within(4 * SECOND_GLANCE)
+
     def is_computing(self, thread: int) -> bool:
-        """By its CPU clock. On a crowded machine it may have waited for a core all the while."""
-        return thread in self._glance.computing or is_runnable(thread)
+        """By its CPU clock. On a crowded machine it may have waited for a core at first."""
+        if thread in self._glance.computing:
+            return True
+        return is_runnable(thread) and thread in self._computing_when_let
 
     # Searches of all tasks. One that runs out of time proves nothing.
 

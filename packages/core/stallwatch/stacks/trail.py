@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from types import FrameType
 
-from stallwatch.cpython.frames import is_users
+from stallwatch.cpython.frames import function_of, is_users
 from stallwatch.stacks.blocks import Actor, Sighting
 from stallwatch.stacks.snapshot import Snapshot, actor_of
+from stallwatch.stacks.threads import LOOP_CALLBACK
 from stallwatch.tracking import graph
 from stallwatch.tracking.steps import Step
 
@@ -43,6 +44,12 @@ def awaited_steps(step: Step, stacks: Snapshot) -> list[Step]:
         stacks.step_of(actor) for each in trail[-1:] for actor in stacks.block_of(each.actor).on
     )
     return [other for other in others if other and other is not step and not other.parked]
+
+
+def within_loop(frames: list[FrameType]) -> list[FrameType]:
+    """Without those below a running task: the line that started the loop has not called it."""
+    callbacks = [index for index, frame in enumerate(frames) if function_of(frame) == LOOP_CALLBACK]
+    return frames[callbacks[-1] + 1 :] if callbacks else frames
 
 
 def callers_of(step: Step, stacks: Snapshot) -> list[FrameType]:
