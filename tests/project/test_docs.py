@@ -43,12 +43,14 @@ def test_the_langgraph_example_catches_its_hang(tmp_path):
 
 
 @pytest.mark.parametrize("hidden", [[], ["langgraph", "crewai", "autogen_core"]])
-def test_the_demo_catches_three_hangs_with_and_without_the_frameworks(hidden):
+def test_the_demo_catches_four_hangs_with_and_without_the_frameworks(hidden):
     start = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import stallwatch.__main__"
     done = subprocess.run([sys.executable, "-c", start, "demo"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("plain Python") == len(hidden)
-    assert (done.stdout.count("Stalled: "), done.stdout.count("Resolved after")) == (2, 3)
+    assert done.stdout.count("plain Python") == (4 if hidden else 0)
+    titles = ("Stalled: ", "Resolved after", "Run stopped after")
+    assert [done.stdout.count(title) for title in titles] == [3, 2, 2]
+    assert "The payment is unconfirmed" in done.stdout
     assert "Deadlock: writer → critic → writer" in done.stdout
     assert "retried review" in done.stdout
     assert "127.0.0.1" in done.stdout

@@ -34,11 +34,15 @@ _FRAMEWORKS = {"CrewAI": "crewai", "LangGraph": "langgraph", "AutoGen": "autogen
 
 @click.command("demo")
 def command() -> None:
-    """Show three real hangs being caught. Needs no key and no network."""
+    """Show four real hangs being caught. Needs no key and no network."""
     for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOTIFLY_"))]:
         del os.environ[name]  # nobody is paged for a demo
     os.environ.update(_OFFLINE)
     logging.disable(logging.CRITICAL)  # the alerts are shown below, without the frameworks' chatter
+
+    with _scene("A tool never answers", "LangGraph", "recover") as (demo, dog):
+        answer = demo.hung_tool(dog)
+    click.echo(f'  The tool ran once, and the agent finished its answer: "{answer}"')
 
     with _scene("One of five workers never reports back", "LangGraph", "retry") as (demo, dog):
         finished = demo.five_workers(dog)
@@ -76,6 +80,6 @@ def _scene(
 
 def _show(incident: Incident) -> None:
     title, *rest = str(incident).splitlines()
-    click.secho(f"  {title}", fg="green" if incident.status == "resolved" else "red")
+    click.secho(f"  {title}", fg="green" if incident.all_clear else "red")
     for line in rest:
         click.echo(f"  {line}")

@@ -19,7 +19,10 @@ _FLAGS: dict[str, tuple[str, str]] = {
     "silent_after": ("TIME", "Alert when one step is silent this long, or auto to learn that."),
     "human_limit": ("TIME", "Alert when a person is waited for this long. Default: never."),
     "budgets": ("JSON", 'How long named steps may be quiet: {"search": "20m"}.'),
-    "on_stall": ("POLICY", "alert (the default), abort, retry, or a JSON table by step name."),
+    "on_stall": (
+        "POLICY",
+        "alert (the default), recover, abort, retry, or a JSON table of them.",
+    ),
     "http": ("JSON", 'Limits on HTTP calls: {"first_byte": "60s", "idle": "30s"}.'),
     "notify": ("URL", "Push alerts to this Apprise URL. May be repeated."),
     "notifly_url": ("URL", "Push alerts to this Notifly or Gotify server."),

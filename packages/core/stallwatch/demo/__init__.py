@@ -6,6 +6,7 @@ An adapter's `demo` module has the same hang on its framework, which is shown if
 from __future__ import annotations
 
 import asyncio
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,29 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from stallwatch import Watchdog
+from stallwatch.tracking.calls import Call
 
 MODULES = ["api", "billing", "core", "db", "web"]
+
+
+def charge_card(amount: int) -> str:
+    """Charge the customer's card."""
+    replies: queue.Queue[str] = queue.Queue()
+    return replies.get()
+
+
+def answer_to(tool_result: str) -> str:
+    """The part of the model."""
+    is_note = tool_result.startswith("[stallwatch]")
+    return "The payment is unconfirmed; please check your statement." if is_note else "It is paid."
+
+
+def hung_tool(watchdog: Watchdog) -> str:
+    with watchdog.run("billing") as run:
+        step = run.step("charge_card", agent="clerk", kind="tool")
+        step.origin = call = Call()
+        call.answers_model = True
+        return answer_to(step.call(charge_card, 30))
 
 
 def silent_model(watchdog: Watchdog, url: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import os
 import socket
 import time
@@ -13,7 +14,6 @@ import psutil
 
 from stallwatch.cpython.variables import type_name
 from stallwatch.stacks.blocks import Block, Reason
-from stallwatch.stacks.sockets import shut
 from stallwatch.stacks.threads import LOCK, RLOCK
 from stallwatch.tracking.steps import Step
 
@@ -30,12 +30,12 @@ def waker(step: Step, block: Block) -> Wake | None:
         is_own = block.pids and all(_is_own_child(step, pid) for pid in block.pids)
         return partial(_kill_trees, block.pids) if is_own else None
     if block.reason is Reason.CONNECT and block.socket and _is_connecting(block.socket):
-        return partial(shut, block.socket)
+        return partial(_shut, block.socket)
     if block.reason is not Reason.SOCKET:
         return None
     if block.descriptor is not None:
         return partial(_shut_descriptor, block.descriptor)
-    return partial(shut, block.socket) if block.socket and block.timeout is not ... else None
+    return partial(_shut, block.socket) if block.socket and block.timeout is not ... else None
 
 
 def _is_connecting(sock: socket.socket) -> bool:
@@ -64,9 +64,15 @@ def giving_back(block: Block, *, by_signal: bool) -> Wake | None:
     return partial(lock.release) if type_name(lock) == LOCK and is_sure else None
 
 
+def _shut(sock: socket.socket) -> None:
+    """Frees a blocked read or write at once, plain or TLS, which closing the socket does not."""
+    with suppress(OSError):
+        _socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+
 def _shut_descriptor(descriptor: int) -> None:
     with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-        shut(copy)
+        _shut(copy)
 
 
 def _kill_trees(pids: Iterable[int]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -53,8 +52,3 @@ def address(peer: object) -> str | None:
         case str(path):  # of a Unix socket
             return path or None
     return None
-
-
-def shut(sock: Any) -> None:
-    with suppress(OSError):
-        _socket.socket.shutdown(sock, _socket.SHUT_RDWR)
