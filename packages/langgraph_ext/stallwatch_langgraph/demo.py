@@ -25,9 +25,7 @@ def hung_tool(watchdog: Watchdog) -> str:
     builder = StateGraph(MessagesState).add_node(clerk).add_node(ToolNode([charge_card]))
     builder.add_edge(START, "clerk").add_conditional_edges("clerk", tools_condition)
     graph: Any = builder.add_edge("tools", "clerk").compile(name="billing")
-    state = graph.invoke(
-        {"messages": "Pay it."}, {"callbacks": [StallwatchCallback(watchdog)]}
-    )
+    state = graph.invoke({"messages": "Pay it."}, {"callbacks": [StallwatchCallback(watchdog)]})
     return str(state["messages"][-1].content)
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from stallwatch.cpython import cancelling
-from stallwatch.cpython.frames import is_users, module_of
+from stallwatch.cpython.frames import function_of, is_users, module_of
 from stallwatch.cpython.greenlets import call_on_hub, is_greenlet
 from stallwatch.cpython.variables import is_a
 from stallwatch.model.errors import StepTimeout
@@ -22,6 +22,8 @@ from stallwatch.recovery.interrupts import Interrupts, error_of
 from stallwatch.recovery.stops import Stage
 from stallwatch.stacks.blocks import Sighting
 from stallwatch.stacks.look import Look
+
+_WAIT = "asyncio.tasks._wait"
 
 
 class CancelledByTimeout(StepTimeout, asyncio.CancelledError):
@@ -37,7 +39,9 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     step, stage = interrupts.step, interrupts.stage
     task: Any = sighting.actor
     tasks: list[Any] = [each for each in workers if is_a(each.actor, asyncio.Task)]
-    own = [each.actor for each in tasks if look.stacks.step_of(each.actor) is step]
+    # `asyncio.wait` passes no cancellation on, so the tasks behind it need their own.
+    waits = (each for each in tasks if each.frames and function_of(each.frames[-1]) == _WAIT)
+    own: list[Any] = [t for each in waits for t in each.block.on if look.stacks.step_of(t) is step]
     softened = [each for each in tasks if stage is Stage.SOFT and _may_soften(each)]
     children = (waking.waker(step, each.block) for each in tasks if each.block.kind == "subprocess")
     kills = [kill for kill in children if kill is not None]
@@ -54,8 +58,7 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
             cancelling.exchange_cancellation(each, CancelledByTimeout)
         cancelling.cancel(task)
         for each in own:
-            if not each.cancelling():  # `asyncio.wait` and its like pass no cancellation on
-                each.cancel()
+            each.cancel()
         for kill in kills:
             with guarded("killing a child process"):
                 kill()
