@@ -8,6 +8,7 @@ _HOMES = {
     "model.fields": ("Culprit",),
     "model.http_limits": ("HttpLimits",),
     "model.incident": ("Incident",),
+    "model.libraries": ("Library",),
     "model.policy": ("Recover",),
     "signals": ("heartbeat", "mark_progress", "waiting_for_human", "waiting_on"),
     "tracking.steps": ("Run", "Step"),
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from stallwatch.model.fields import Culprit
     from stallwatch.model.http_limits import HttpLimits
     from stallwatch.model.incident import Incident
+    from stallwatch.model.libraries import Library
     from stallwatch.model.policy import Recover
     from stallwatch.signals import heartbeat, mark_progress, waiting_for_human, waiting_on
     from stallwatch.tracking.steps import Run, Step
@@ -44,6 +46,7 @@ __all__ = [
     "Culprit",
     "HttpLimits",
     "Incident",
+    "Library",
     "Recover",
     "Run",
     "SettingError",

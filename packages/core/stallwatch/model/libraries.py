@@ -22,6 +22,11 @@ class Library:
     peer: tuple[Lookup, ...] = ()  # a string or (host, port), for when no socket shows it
     timeout: tuple[Lookup, ...] = ()  # seconds, a timedelta, or True
 
+    def __post_init__(self) -> None:
+        for name in ("code", "peer", "timeout"):
+            if not isinstance(value := getattr(self, name), tuple | list):  # one needs no tuple
+                object.__setattr__(self, name, (value,))
+
 
 def _statement_timeout(read: Callable[[str], object]) -> object:
     options, settings = read("self.pgconn.options"), read("self._params.server_settings")
