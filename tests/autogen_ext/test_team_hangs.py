@@ -406,7 +406,7 @@ async def test_a_tool_that_keeps_failing_is_a_livelock_within_one_turn(simulate)
         raise LookupError("no such part")
 
     agent = watched(buyer(quote, max_tool_iterations=500), simulate(on_stall="abort"))
-    with pytest.raises(StallError, match="quote keeps running with the same input"):
+    with pytest.raises(StallError, match="keeps calling quote and getting the same error"):
         await agent.run(task="Order.")
 
 
@@ -416,7 +416,7 @@ async def test_a_team_that_only_polls_stalls_however_much_it_says(simulate):
         return "Not yet."
 
     team = RoundRobinGroupChat([Speaker("poller", poll)])
-    with pytest.raises(StallError, match="nothing but poll"):
+    with pytest.raises(StallError, match="only repeated itself"):
         await watched(team, simulate(stall_after=1.5, on_stall="abort")).run(task="Wait.")
 
 

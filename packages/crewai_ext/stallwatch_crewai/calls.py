@@ -7,7 +7,16 @@ from typing import Any
 
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from stallwatch.adapter import Model, Step, Tool, current, forbid_retry, guarded, is_stopped
+from stallwatch.adapter import (
+    Model,
+    Step,
+    Tool,
+    current,
+    forbid_retry,
+    guarded,
+    is_stopped,
+    with_note,
+)
 from stallwatch_crewai.base import EmitsEvents, adapter
 from stallwatch_crewai.names import source_of, tool_name
 from stallwatch_crewai.pool_jobs import is_replaced
@@ -48,8 +57,11 @@ class ToolRun(EmitsEvents, Tool):
             forbid_retry(step)  # it would only get CrewAI's refusal
         return step
 
+    def function(self) -> object:
+        return getattr(self.owner, "func", None) or getattr(self.owner, "_run", None)
+
     def has_failed(self, result: Any) -> bool:
-        return isinstance(result, _tool_failure() or ()) or super().has_failed(result)
+        return isinstance(result, _tool_failure() or ())
 
     def from_fallback(self, value: Any) -> Any:
         return as_reply(value)
@@ -75,18 +87,31 @@ class ModelCall(EmitsEvents, Model):
         )
 
     def asks_for_tools(self, result: Any) -> bool:
-        return "Action Input:" in result if isinstance(result, str) else isinstance(result, list)
+        return isinstance(result, list)
 
-    def reply(self, result: Any) -> object:
-        return None if self.asks_for_tools(result) else result
+    def add_note(self, note: str) -> None:
+        prompt = self.args[1] if len(self.args) > 1 else self.kwargs["messages"]
+        if isinstance(prompt, str):
+            prompt = with_note(prompt, note)
+        else:
+            prompt = [
+                *prompt[:-1],
+                {**prompt[-1], "content": with_note(prompt[-1]["content"], note)},
+            ]
+        self.args = self.owner, prompt, *self.args[2:]
+        self.kwargs.pop("messages", None)
 
     def from_fallback(self, value: Any) -> Any:
         return as_reply(value)
 
 
 def _on_token(step: Step, event: Any) -> None:
-    if event.chunk.strip() or getattr(event, "tool_call", None) is not None:
-        step.streamed(event.chunk)
+    step.streamed(event.chunk)
+
+
+def _on_usage(step: Step, event: Any) -> None:
+    usage = getattr(event, "usage", None) or {}
+    step.count_tokens(usage.get("total_tokens") or usage.get("total_token_count") or 0)
 
 
 def _on_request(step: Step, event: Any) -> None:
@@ -134,6 +159,7 @@ _answered = adapter.wrapper(Answered)(lambda tool, arguments, answer: answer)
 _READERS = {
     "llm_stream_chunk": _on_token,
     "llm_thinking_chunk": _on_token,
+    "llm_call_completed": _on_usage,
     "tool_usage_started": _on_request,
     "tool_usage_finished": _on_answer,
     "tool_failure_detected": _on_answer,

@@ -67,7 +67,6 @@ class TaskRun(Markable):
     """A task with its guardrails and callbacks. Its agent is the owner."""
 
     kind = "task"
-    takes_turns = True
     answer: Any = None  # the agent's latest
     kept: Any = None  # an answer for the next attempt to use in place of the agent's work
 
@@ -145,7 +144,6 @@ def task_thread(original: Callable[..., Any]) -> Callable[..., Any]:
 
 class AgentWork(Markable):
     kind = "agent"
-    takes_turns = True
 
     def begin(self, agent: Any, /, *args: Any, **kwargs: Any) -> Step | None:
         input = args[0] if args else kwargs.get("messages", kwargs.get("task"))

@@ -5,13 +5,23 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult, Generation, LLMResult
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 from langgraph.types import Command
 
 from stallwatch import Step
-from stallwatch.adapter import UNKNOWN, Internal, Mark, Model, Tool, distinct, is_stopped
+from stallwatch.adapter import (
+    UNKNOWN,
+    Internal,
+    Mark,
+    Model,
+    Tool,
+    distinct,
+    is_stopped,
+    with_note,
+)
 from stallwatch_langgraph.graphs import mark_in
 
 _SAMPLING = ("temperature", "top_p", "seed")
@@ -28,21 +38,22 @@ class ToolRun(Tool):
     def begin(self, tool: Any, /, tool_input: Any, *_: Any, **options: Any) -> Step | None:
         if type(tool_input) is dict and hasattr(tool, "_filter_injected_args"):
             tool_input = tool._filter_injected_args(tool_input)
-        step = self.new_step(tool.name, tool_input)
-        step.batch = self.call_id = options.get("tool_call_id")  # a retry by middleware keeps it
+        self.call_id = options.get("tool_call_id")
         self.answers_model = self.call_id is not None
-        if any(
-            t.startswith("retry:attempt") for t in getattr(options.get("callbacks"), "tags", ())
-        ):
+        step = self.new_step(tool.name, tool_input)
+        if any("retry:attempt" in tag for tag in getattr(options.get("callbacks"), "tags", ())):
             distinct(step, UNKNOWN)
         return step
+
+    def function(self) -> object:
+        tool = self.owner
+        return getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
 
     def content(self, result: Any) -> object:
         return result.content if isinstance(result, ToolMessage) else result
 
     def has_failed(self, result: Any) -> bool:
-        flagged = isinstance(result, ToolMessage) and result.status == "error"
-        return flagged or super().has_failed(result)
+        return isinstance(result, ToolMessage) and result.status == "error"
 
     def from_fallback(self, value: Any, status: str = "success") -> Any:
         if self.call_id is None or isinstance(value, ToolMessage | Command):
@@ -52,13 +63,6 @@ class ToolRun(Tool):
 
     def from_note(self, note: str) -> Any:
         return self.from_fallback(note, "error")
-
-    def with_note(self, result: Any, note: str) -> Any:
-        if not isinstance(result, ToolMessage):
-            return super().with_note(result, note)
-        content = super().with_note(result.content, note)
-        content = content or [*result.content, {"type": "text", "text": note}]
-        return result.model_copy(update={"content": content})
 
 
 class _ModelCall(Model):
@@ -70,9 +74,14 @@ class _ModelCall(Model):
         # Some integrations put their endpoint's URL in the place of a name.
         chosen = (each for each in names if isinstance(each, str) and each and "://" not in each)
         step = self.new_step(next(chosen, type(model).__name__), input)
-        fields = vars(model)
-        distinct(step, [options, *map(fields.get, _SAMPLING)])
+        distinct(step, [options.get(name, vars(model).get(name)) for name in _SAMPLING])
         return step
+
+    def add_note(self, note: str) -> None:
+        if isinstance(model := self.owner, BaseChatModel) and len(self.args) > 1:
+            *earlier, last = model._convert_input(self.args[1]).to_messages()
+            last = last.model_copy(update={"content": with_note(last.content, note)})
+            self.args = model, [*earlier, last], *self.args[2:]
 
     def mark_with(self, manager: Any) -> Mark | None:
         return mark_in(self, getattr(manager, "metadata", None), manager, self.owner.callbacks)
@@ -90,7 +99,7 @@ class Chat(_ModelCall):
         return self.model_step(messages, kw)
 
     def reply(self, result: ChatResult) -> object:
-        return [generation.message for generation in result.generations]
+        return "\n".join([generation.text for generation in result.generations])
 
     def asks_for_tools(self, result: ChatResult) -> bool:
         return any(getattr(each.message, "tool_calls", None) for each in result.generations)
@@ -114,15 +123,16 @@ class ChatStream(_ModelCall):
         return mark_in(self, config.get("metadata"), config.get("callbacks"), model.callbacks)
 
     def begin(self, _: Any, /, input: Any, config: Any = None, **options: Any) -> Step:
-        step = self.model_step(input, options)
+        step = self.model_step(getattr(input, "messages", input), options)
         step.output = ""
         return step
 
     def on_item(self, step: Step, item: Any) -> None:
         self.tokens += _tokens_of(item) or 0
-        if type(reply := step.output) is str and len(reply) < _MAX_REPLY:
-            text = item.content if type(item.content) is str else item.text
-            step.output = reply + (text or _arguments(item))
+        if getattr(item, "tool_call_chunks", None):
+            step.output = None
+        elif type(reply := step.output) is str and len(reply) < _MAX_REPLY:
+            step.output = reply + (item.content if type(item.content) is str else item.text)
 
     def from_fallback(self, value: Any) -> AIMessageChunk:
         return AIMessageChunk(content=getattr(value, "content", value))
@@ -136,7 +146,7 @@ class Completion(_ModelCall):
         return self.model_step(prompts, options)
 
     def reply(self, result: LLMResult) -> object:
-        return [choices[0].text for choices in result.generations]
+        return "\n".join([choices[0].text for choices in result.generations])
 
     def usage(self, result: LLMResult) -> Any:
         return ((result.llm_output or {}).get("token_usage") or {}).get("total_tokens")
@@ -145,19 +155,16 @@ class Completion(_ModelCall):
         return LLMResult(generations=[[Generation(text=value)] for _ in self.args[1]])
 
 
-def _arguments(message: Any) -> str:
-    calls = getattr(message, "tool_call_chunks", ())
-    return "".join([(call["name"] or "") + (call["args"] or "") for call in calls])
-
-
 def token(manager: Any, token: Any, *, chunk: Any = None, **_: Any) -> str | bool:
     if type(token) is str and token:
         return token
-    return bool(token or getattr(getattr(chunk, "message", None), "tool_call_chunks", None))
+    calls = getattr(getattr(chunk, "message", None), "tool_call_chunks", ())
+    return "".join([(call["name"] or "") + (call["args"] or "") for call in calls]) or bool(token)
 
 
 def stream_event(manager: Any, event: Any, **_: Any) -> str | bool:
-    return (event.get("delta") or {}).get("text") or True
+    delta = event.get("delta") or {}
+    return delta.get("text") or delta.get("args") or True
 
 
 def fan_out(step: Step, runnable: Any = None, inputs: Any = (), *_: Any) -> Any:

@@ -19,10 +19,9 @@ from stallwatch.adapter import (
     call_of,
     current,
     distinct,
+    fingerprint,
     guarded,
     keep_results,
-    latest,
-    mark_of,
 )
 from stallwatch_langgraph.callback import ours_among, without_ours
 
@@ -55,7 +54,7 @@ def _ids(*configs: Any) -> dict[str, Any]:
 class Graph(Entry):
     kind = "graph"
     winds_down = False  # LangGraph itself waits for its branches
-    state: int | None = None  # the fingerprint of the state that this superstep starts from
+    channels: tuple[Any, Any] | None = None  # the keys of its state, and their values
 
     def find_mark(self, graph: Any, /, input: Any, config: Any = None, **_: Any) -> Mark | None:
         self.configs = config or {}, graph.config or {}, var_child_runnable_config.get() or {}
@@ -117,16 +116,15 @@ def wrap_tick(original: Callable[..., bool]) -> Callable[..., bool]:
     def tick(loop: Any, *args: Any, **kwargs: Any) -> bool:
         if (step := current()) is None or (graph := call_of(step, Graph)) is None:
             return original(loop, *args, **kwargs)
-        if graph.state is None:
-            with guarded("following a graph's custom stream"):
+        if graph.channels is None:
+            with guarded("following a graph's state and its custom stream"):
+                graph.channels = loop.stream_keys, loop.channels
                 _follow_custom_stream(loop.config["configurable"])
                 if step.parent is None:
                     step.run.queue_depth = partial(_queue_depth, weakref.ref(loop))
         more = original(loop, *args, **kwargs)
-        with guarded("reading a graph's state"):
-            if more:
-                graph.state = _state_of(loop.stream_keys, loop.channels)
-            elif loop.status == "done":
+        if not more and loop.status == "done":
+            with guarded("looking for joins that never fired"):
                 _note_unfired_joins(step.run, loop)
         return more
 
@@ -140,16 +138,11 @@ def _follow_custom_stream(settings: dict[str, Any]) -> None:
     def write(chunk: Any) -> Any:
         nonlocal last
         if (step := current()) is not None:
-            before, last = last, mark_of(chunk)
-            step.heartbeat() if last == before else step.streamed()
+            before, last = last, fingerprint(chunk)
+            step.heartbeat() if last is not None and last == before else step.streamed()
         return runtime.stream_writer(chunk)
 
     settings[_RUNTIME] = runtime.override(stream_writer=write)
-
-
-def _state_of(keys: Any, channels: Any) -> int:
-    keys = (keys,) if type(keys) is str else keys
-    return mark_of({k: latest(k, channels[k].get()) for k in keys if channels[k].is_available()})
 
 
 def _queue_depth(reference: Any) -> int:

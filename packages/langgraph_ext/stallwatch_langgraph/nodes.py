@@ -17,16 +17,7 @@ from langchain_core.runnables import RunnableLambda
 from langgraph.constants import START
 
 from stallwatch import Step
-from stallwatch.adapter import (
-    UNKNOWN,
-    Work,
-    call_of,
-    current,
-    distinct,
-    guarded,
-    keep_results,
-    next_try,
-)
+from stallwatch.adapter import Work, call_of, current, guarded, keep_results, next_try
 from stallwatch_langgraph.graphs import NAMESPACE, Graph, open_nodes
 from stallwatch_langgraph.values import Pulled, Pushed
 
@@ -44,15 +35,20 @@ class Node(Work):
         if task.name == START:
             return None
         metadata, pushed = task.config["metadata"], task.path[0] == "__pregel_push"
-        step = self.new_step(task.name, (Pushed if pushed else Pulled)(task.input))
+        channels = graph.channels if (graph := call_of(self.parent, Graph)) else None
+        given = Pushed(task.input) if pushed else Pulled(task.input, channels)
+        step = self.new_step(task.name, given)
         step.output = task.writes
         if pushed and task.path[-1] is True:
             step.batch, self.caller = _batch.get(), call_of(self.parent, Node)
         else:
-            step.batch, graph = metadata["langgraph_step"], call_of(self.parent, Graph)
-            distinct(step, UNKNOWN if graph is None or graph.state is None else graph.state)
+            step.batch = metadata["langgraph_step"]
         self.namespace = metadata[NAMESPACE]
         return step
+
+    def function(self) -> object:
+        body = self.owner.proc.steps[0]
+        return getattr(body, "func", None) or getattr(body, "afunc", None)
 
     def attempt(self, step: Step) -> Any:
         open_nodes[self.namespace] = step

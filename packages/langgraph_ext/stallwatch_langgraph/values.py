@@ -7,13 +7,24 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.types import Command, Send
 
-from stallwatch.adapter import Compared, State
+from stallwatch.adapter import ASK, UNKNOWN, Compared, State
 
 
 class Pulled(State):
-    """A node's view of the graph's state. The whole state is compared instead, once a superstep."""
+    """A node's view of the graph's state. The whole state is compared instead."""
 
-    __slots__ = ()
+    __slots__ = ("channels",)
+
+    def __init__(self, value: object, channels: tuple[Any, Any] | None) -> None:
+        self.value, self.channels = value, channels
+
+
+def _whole_state(pulled: Pulled) -> object:
+    if pulled.channels is None:
+        return UNKNOWN
+    keys, channels = pulled.channels
+    keys = (keys,) if type(keys) is str else keys
+    return State({key: channels[key].get() for key in keys if channels[key].is_available()})
 
 
 class Pushed(State):
@@ -25,8 +36,9 @@ class Pushed(State):
 def _message(message: BaseMessage) -> object:
     if not isinstance(message, AIMessage):
         return message.type, message.content
-    # The same call with other words around it is still the same call.
-    return [_tool_call(call) for call in message.tool_calls] or str(message.text)
+    if message.tool_calls:  # the same call with other words around it is still the same call
+        return ASK, [_tool_call(call) for call in message.tool_calls]
+    return "assistant", message.content if type(message.content) is str else str(message.text)
 
 
 def _tool_call(call: Any) -> object:
@@ -47,7 +59,7 @@ def _payload(value: Any) -> object:
 
 COMPARED = {
     BaseMessage: Compared(_message, message=True),
-    Pulled: Compared(lambda _: None),
+    Pulled: Compared(_whole_state),
     Pushed: Compared(lambda pushed: _payload(pushed.value)),
     Send: Compared(lambda send: (send.node, _payload(send.arg))),
     Command: Compared(lambda command: (command.goto, command.update)),

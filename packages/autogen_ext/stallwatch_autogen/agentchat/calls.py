@@ -40,6 +40,9 @@ class ToolCall(kit.Tool):
         self.answers_model = _is_asked_by_model(self, options)
         return self.new_step(tool.name, args)
 
+    def function(self) -> object:
+        return function_of(self.owner) if is_a(self.owner, "FunctionTool") else self.owner.run
+
     def on_item(self, step: Step, item: Any) -> None:
         step.output, self.restartable = item, True  # a note or a fallback can still end it
         kit.forbid_retry(step)
@@ -150,15 +153,23 @@ class ModelCall(kit.Model):
             return None
         arguments = getattr(client, "_create_args", None)  # only some clients have these
         name = arguments.get("model") if isinstance(arguments, dict) else None
-        return self.new_step(name if isinstance(name, str) else type(client).__name__, messages)
+        # A team's manager only picks who speaks, so its calls are neither news nor repeats.
+        self.managing = self.parent.kind in ("team", "manager")
+        name = name if isinstance(name, str) else type(client).__name__
+        return self.new_step(name, None if self.managing else messages)
+
+    def add_note(self, note: str) -> None:
+        if self.managing:
+            return
+        *earlier, last = self.args[1] if len(self.args) > 1 else self.kwargs["messages"]
+        self.args = self.owner, [*earlier, _with_note(last, note)], *self.args[2:]
+        self.kwargs.pop("messages", None)
 
     def reply(self, result: CreateResult) -> object:
         return result.content
 
     def asks_for_tools(self, result: CreateResult) -> bool:
-        # A team's manager asks again after a bad answer, which is no loop either.
-        managing = self.parent is not None and self.parent.kind in ("team", "manager")
-        return managing or isinstance(result.content, list)
+        return self.managing or isinstance(result.content, list)
 
     def usage(self, result: Any) -> int:
         return 0 if result.cached else result.usage.prompt_tokens + result.usage.completion_tokens
@@ -168,6 +179,17 @@ class ModelCall(kit.Model):
             return value
         usage = RequestUsage(prompt_tokens=0, completion_tokens=0)
         return CreateResult(finish_reason="stop", content=str(value), usage=usage, cached=False)
+
+
+def _with_note(message: Any, note: str) -> Any:
+    content = message.content
+    if isinstance(content, str):
+        content = kit.with_note(content, note)
+    elif is_a(message, "FunctionExecutionResultMessage"):
+        content = [*content[:-1], _with_note(content[-1], note)]
+    elif is_a(message, "UserMessage"):  # text and images
+        content = [*content, note]
+    return message.model_copy(update={"content": content})
 
 
 class ModelStream(ModelCall):
@@ -180,5 +202,5 @@ class ModelStream(ModelCall):
             self.restartable = turn.is_assistants and isinstance(item, str)
         if not isinstance(item, str):
             self.on_result(step, item)
-        elif item.strip():
+        else:
             step.streamed(item)

@@ -4,7 +4,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from stallwatch.adapter import AllOrNone, Compared
+from stallwatch.adapter import ASK, RESULT, AllOrNone, Compared
 from stallwatch_autogen.agentchat import (
     calls,
     interventions,
@@ -22,6 +22,13 @@ seams, attach, install = adapter, adapter.attach, adapter.install
 _AGENT = "autogen_agentchat.base._chat_agent:ChatAgent*"
 _ASSISTANT = "autogen_agentchat.agents._assistant_agent:AssistantAgent"
 _INCIDENTAL = {"id", "created_at", "models_usage", "context", "tool_calls", "results"}
+
+
+def _role_and_content(message: Any) -> object:
+    kind, content = message.type, message.content
+    if kind == "AssistantMessage":
+        return ASK if isinstance(content, list) else "assistant", content
+    return RESULT if kind == "FunctionExecutionResultMessage" else "user", content
 
 
 def _fields(message: Any) -> object:
@@ -81,7 +88,7 @@ adapter.add(
         "comparing values without their ids, times and usage": {
             "autogen_core:FunctionCall": Compared(attrgetter("name", "arguments")),
             "autogen_core.models:SystemMessage,UserMessage,AssistantMessage,"
-            "FunctionExecutionResultMessage": Compared(attrgetter("content"), message=True),
+            "FunctionExecutionResultMessage": Compared(_role_and_content, message=True),
             "autogen_core.models:CreateResult": Compared(attrgetter("content")),
             "autogen_core.models:FunctionExecutionResult": Compared(attrgetter("name", "content")),
             "autogen_agentchat.messages:BaseChatMessage,BaseAgentEvent": Compared(_fields, True),

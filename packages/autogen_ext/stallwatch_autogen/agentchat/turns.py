@@ -18,7 +18,7 @@ from stallwatch_autogen.agentchat.teams import note_turn
 
 class Turn(kit.Work):
     kind = "turn"
-    starts_runs = takes_turns = True
+    starts_runs = True
     has_model_stream = False  # whose chunks the agent only passes on
 
     def begin(self, agent: Any, messages: Any = (), *args: Any, **kwargs: Any) -> Step:
@@ -63,7 +63,7 @@ class StreamedTurn(Turn):
                         return
                     kind = getattr(event, "type", None)
                     if kind == "ModelClientStreamingChunkEvent":
-                        if turn is self and not self.has_model_stream and event.content.strip():
+                        if turn is self and not self.has_model_stream:
                             step.streamed(event.content)
                     elif not hasattr(event, "chat_message"):
                         step.streamed()

@@ -19,9 +19,7 @@ from stallwatch.adapter.specs import (
     Tool,
     Work,
     call_of,
-    distinct,
     next_try,
-    start_over,
 )
 from stallwatch.adapter.table import Adapter
 from stallwatch.adapter.wrappers import Begin, as_scope, as_step, as_stream, begun, inside
@@ -32,14 +30,18 @@ from stallwatch.model.guard import fault, guarded, warn_once
 from stallwatch.recovery.effects import forbid_retry, keep_results
 from stallwatch.recovery.replacements import STOPPED_CALL
 from stallwatch.tracking.calls import Call
-from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, latest, mark_of
-from stallwatch.tracking.laps import reads_as_failure
+from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, fingerprint
+from stallwatch.tracking.notes import with_note
+from stallwatch.tracking.prompts import ASK, RESULT
 from stallwatch.tracking.remote import RemoteWait
+from stallwatch.tracking.repeats import distinct, start_over
 from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
 __all__ = [
+    "ASK",
     "CURRENT",
+    "RESULT",
     "STOPPED_CALL",
     "UNKNOWN",
     "Adapter",
@@ -83,6 +85,7 @@ __all__ = [
     "distinct",
     "explain_mcp_wait",
     "fault",
+    "fingerprint",
     "for_each_subclass",
     "forbid_retry",
     "guarded",
@@ -93,15 +96,13 @@ __all__ = [
     "iterate",
     "joins",
     "keep_results",
-    "latest",
-    "mark_of",
     "next_try",
-    "reads_as_failure",
     "relay",
     "require",
     "scope",
     "start_over",
     "stopped_inside",
     "warn_once",
+    "with_note",
     "wrap_methods",
 ]

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from stallwatch.adapter.marks import Marks
-from stallwatch.adapter.specs import Shape, Spec
+from stallwatch.adapter.specs import Model, Shape, Spec
 from stallwatch.model.errors import StallError
 from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.calls import Call, Framework
@@ -65,6 +65,8 @@ class Runner:
             call.framework = self.framework
             if (step := call.begin(*args, **kwargs)) is not None:
                 step.origin = call
+                if step.kind == "model" and isinstance(call, Model):
+                    _tell(call, step)
             return call, step
         except Exception as error:
             fault("opening a step", error)
@@ -121,6 +123,12 @@ class Runner:
             "async stream": arelay(partial(stream, aiterate)),
         }
         return shells[shape]
+
+
+def _tell(call: Model, step: Step) -> None:
+    if (note := step.note()) is not None:
+        with guarded("adding a note to a prompt"):
+            call.add_note(note)
 
 
 def _show(call: Spec, step: Step, item: object) -> None:

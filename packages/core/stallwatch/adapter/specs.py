@@ -20,8 +20,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from stallwatch.adapter.marks import Mark, Marks
 from stallwatch.model.ids import chosen
 from stallwatch.tracking.calls import Call
-from stallwatch.tracking.fingerprint import mark_of
-from stallwatch.tracking.laps import reads_as_failure
+from stallwatch.tracking.repeats import start_over
 from stallwatch.tracking.steps import Step
 
 Shape = Literal["call", "async call", "stream", "async stream"]
@@ -37,7 +36,6 @@ class Spec(Call):
     # its base or `invoke` calls `stream`.
     merges: ClassVar[bool] = True
     winds_down: ClassVar[bool] = False  # after an abort, it waits for the steps inside it to stop
-    takes_turns: ClassVar[bool] = False  # an agent: each model call that it makes starts a turn
 
     marks: Marks
     original: Callable[..., Any]
@@ -45,7 +43,6 @@ class Spec(Call):
     kwargs: dict[str, Any]
     parent: Step | None
     mark: Mark | None = None
-    turns = 0
 
     def find_mark(self, *args: Any, **kwargs: Any) -> Mark | None:
         """The user's mark on this call. It gets the call's arguments."""
@@ -123,20 +120,14 @@ class Work(Spec):
     """A node, a task or an agent's turn."""
 
 
-class _OfAnAgent(Spec):
-    """An agent's calls may hop between threads, so only its turns can put them in order."""
-
+class _ToolOrModel(Spec):
     def new_step(self, name: str, input: object = None, **details: Any) -> Step:
         step = super().new_step(name, input, **details)
-        if step.parent is None:
-            step.kind = self.kind
-        elif isinstance(agent := step.parent.origin, Spec) and agent.takes_turns:
-            agent.turns += self.kind == "model"
-            step.batch = self.kind, agent.turns
+        step.kind = self.kind  # also where the call is a run of its own
         return step
 
 
-class Tool(_OfAnAgent):
+class Tool(_ToolOrModel):
     kind = "tool"
 
     def content(self, result: Any) -> object:
@@ -144,18 +135,18 @@ class Tool(_OfAnAgent):
         return result
 
     def has_failed(self, result: Any) -> bool:
-        """For a framework that returns a tool's error as its result."""
-        return reads_as_failure(self.content(result))
+        """For a framework that returns a tool's error as its result, and flags it."""
+        return False
 
     def on_result(self, step: Step, result: Any) -> None:
-        step.failed = self.has_failed(result)
+        step.output, step.failed = self.content(result), self.has_failed(result)
 
     def on_item(self, step: Step, item: Any) -> None:
         step.output = item
         step.streamed()
 
 
-class Model(_OfAnAgent):
+class Model(_ToolOrModel):
     kind = "model"
 
     def reply(self, result: Any) -> object:
@@ -173,11 +164,12 @@ class Model(_OfAnAgent):
         """The new text in an item of a stream, or True for new content of another kind."""
         return None
 
+    def add_note(self, note: str) -> None:
+        """Make the call with a copy of its prompt, whose last message ends in the note."""
+
     def on_result(self, step: Step, result: Any) -> None:
-        step.output = self.reply(result)
+        step.output = None if self.asks_for_tools(result) else self.reply(result)
         self.tokens += self.usage(result) or 0
-        if self.asks_for_tools(result):
-            step.input = None  # the tool's step stands for this lap
 
     def on_item(self, step: Step, item: Any) -> None:
         self.tokens += self.usage(item) or 0
@@ -185,10 +177,9 @@ class Model(_OfAnAgent):
 
 
 def note_content(step: Step, content: str | bool | None) -> None:
-    """Blank text is no progress."""
     if content is True:
         step.streamed()
-    elif content and not content.isspace():
+    elif content:
         step.streamed(content)
 
 
@@ -215,16 +206,6 @@ class Internal(Spec):
     def new_step(self, name: str, input: object = None, **details: Any) -> Step:
         assert self.parent is not None
         return InternalStep(name, self.parent, self.kind, details.get("agent"))
-
-
-def distinct(step: Step, key: object) -> None:
-    """Steps that differ in `key` are no repeats of one another, however alike they are."""
-    step.digest += mark_of(key)
-
-
-def start_over(step: Step) -> None:
-    """The framework itself is trying this step again, so what it repeats now is no loop."""
-    step.laps = None
 
 
 class _Try(Step):

@@ -19,6 +19,8 @@ _FLAGS: dict[str, tuple[str, str]] = {
     "silent_after": ("TIME", "Alert when one step is silent this long, or auto to learn that."),
     "human_limit": ("TIME", "Alert when a person is waited for this long. Default: never."),
     "budgets": ("JSON", 'How long named steps may be quiet: {"search": "20m"}.'),
+    "caps": ("JSON", 'Ceilings on one run: {"time": "30m", "model_calls": 200, "tokens": 2e6}.'),
+    "may_repeat": ("NAME", "A step or tool that is meant to repeat. May be repeated."),
     "on_stall": (
         "POLICY",
         "alert (the default), recover, abort, retry, or a JSON table of them.",

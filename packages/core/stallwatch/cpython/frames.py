@@ -9,10 +9,10 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import PurePath
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 
 from stallwatch.cpython.threads import RLock, real_ident
 from stallwatch.cpython.variables import is_a
@@ -215,6 +215,22 @@ except OSError:
 
 def line_of(frame: FrameType) -> str:
     return f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def defined_at(function: object) -> str | None:
+    """The first line of a function, under any decorators, if it is the user's."""
+    function = function.func if is_a(function, partial) else function
+    function = function.__func__ if is_a(function, MethodType) else function
+    while is_a(function, FunctionType) and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    if not is_a(function, FunctionType):
+        return None
+    code, package = function.__code__, (function.__module__ or "").partition(".")[0]
+    if package in _OUR_PACKAGES or (
+        _is_installed(code.co_filename) and package not in _application
+    ):
+        return None
+    return f"{_short(code.co_filename)}:{code.co_firstlineno}"
 
 
 def innermost_own_line(frame: FrameType | None) -> str | None:

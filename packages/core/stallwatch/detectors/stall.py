@@ -67,16 +67,16 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
 
 def _judge(scene: Scene, run: Run, overdue: list[Step], whole_run: bool) -> Iterator[Verdict]:
     now, name = scene.now, plain(run.name)
-    polling = [loop for loop in run.loops if loop.polling and not loop.over]
+    polling = [loop for loop in run.loops if loop.is_going(now)]
     if whole_run and polling:
         moved = run.moved
         yield Finding(
             kind="stall",
             run=run,
-            summary=f'Stalled: "{name}" has done nothing but poll for {spoken(now - moved)}',
+            summary=f'Stalled: "{name}" has only repeated itself for {spoken(now - moved)}',
             culprits=culprits_of(polling[0]),
             quiet_for=now - moved,
-            advice="check on the job that it polls, and give the loop a limit",
+            advice="check on what it waits for, and give the loop a limit",
             over=lambda: run.moved > now,
             remedy="run",
         )

@@ -35,12 +35,8 @@ class Case:
         clock: Callable[[], float],
         publish: Callable[[Incident], None],
     ) -> None:
-        self.incident, self.kind, self.run, self.key = (
-            incident,
-            finding.kind,
-            finding.run,
-            finding.key,
-        )
+        self.incident, self.kind, self.run = incident, finding.kind, finding.run
+        self.keys: set[object] = set()
         self._clock, self._publish, self._opened = clock, publish, clock()
         self.findings: list[Finding] = []
         self.untreated: list[Finding] = []
@@ -57,6 +53,9 @@ class Case:
         return self.incident.urgency is not None and self.incident.urgency < PAGE
 
     def add(self, finding: Finding) -> None:
+        if finding.action and finding.key not in self.keys:
+            self.note(finding.action)
+        self.keys.add(finding.key)
         self.findings.append(finding)
         for step in finding.steps:
             step.case = self
@@ -172,7 +171,7 @@ class Cases:
         self.open[case] = None
         if finding.run is not None:
             finding.run.cases += (case,)
-        self._publish(incident)
+        self._publish(replace(incident, actions=list(case.actions)) if case.actions else incident)
         return case
 
     def cancel(self, run: Run, scene: Scene) -> None:
@@ -240,12 +239,17 @@ def _cases_of(finding: Finding) -> list[Case]:
 
 def _same_key(finding: Finding) -> Case | None:
     cases = () if finding.key is None else _cases_of(finding)
-    return next((case for case in cases if case.key == finding.key), None)
+    return next((case for case in cases if finding.key in case.keys), None)
 
 
 def _same_cause(finding: Finding, incident: Incident) -> Case | None:
     """The open case that a finding is part of: a retry that hangs again, a like branch, or an
     early warning about the same step."""
+    if finding.kind == "livelock":
+        alike = (case for case in _cases_of(finding) if case.kind == finding.kind)
+        return next(
+            (case for case in alike if set(case.incident.cycle) == set(incident.cycle)), None
+        )
     if finding.kind not in ("stall", "deadlock") or finding.run is None:
         return None
     around = {each for step in finding.steps for each in step.lineage()}

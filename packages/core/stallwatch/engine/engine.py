@@ -148,7 +148,7 @@ class Engine:
             run.progressed = self.clock()
         if run.progressed > self._last_progress:
             self._last_progress = run.progressed
-        if run.loops or run.dead_ends:
+        if run.may_have_findings:
             self._closing.append(run)
             self.look_by(-inf)
         self.runs.pop(run, None)
@@ -220,19 +220,12 @@ class Engine:
             self.cases.resolve(scene.now)
             del scene  # and all that it has read, before the collector may count it
 
-    def look_now(self, run: Run) -> None:
-        """From one of the run's own threads: have recovery act on the run before it goes on."""
-        if self.settings.on_stall.recovers:
-            with self.isolation.alone():
-                self._detection.look_at(scene := self.scene(), [run], self.cases.take)
-                self.cases.plan(scene)
-
     def flush(self, timeout: float) -> bool:
         deadline = monotonic() + timeout
         with self.isolation.alone(timeout) as alone:
             if alone:
                 scene = self._closing_scene()
-                runs = [run for run in list(self.runs) if run.loops or run.dead_ends]
+                runs = [run for run in list(self.runs) if run.may_have_findings]
                 self._detection.look_at(scene, runs, self.cases.take, scene.closed)
                 self.cases.plan(scene)
                 self.cases.resolve(scene.now)

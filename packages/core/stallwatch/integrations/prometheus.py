@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Always exported, since `increase()` misses a series' first count. Any other kind is "other".
 KINDS = (
-    "stall", "deadlock", "livelock", "dead_end", "exit_hang", "process_lost", "breaker",
+    "stall", "deadlock", "livelock", "runaway", "dead_end", "exit_hang", "process_lost", "breaker",
     "cancelled", "other",
 )  # fmt: skip
 

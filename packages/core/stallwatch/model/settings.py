@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stallwatch.model.caps import Caps
 from stallwatch.model.durations import seconds
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import warn_once
@@ -39,6 +40,8 @@ class Settings:
     model_patience: float | None = MODEL_PATIENCE  # None once the user has set a limit
     human_limit: float | None = None
     budgets: Mapping[str, float] = field(default_factory=dict)
+    caps: Caps | None = None
+    may_repeat: tuple[str, ...] = ()
     on_stall: Policies = field(default_factory=Policies)
     http: HttpLimits | None = None
     notify: tuple[str, ...] = field(default=(), repr=False)
@@ -149,6 +152,10 @@ def _budgets(value: object) -> dict[str, float]:
     return budgets
 
 
+def _caps(value: object) -> Caps | None:
+    return Caps.parse(_table(value, '{"time": "30m", "model_calls": 200}'))
+
+
 def _on_stall(value: object) -> Policies:
     is_table = "{" in value if isinstance(value, str) else isinstance(value, Mapping)
     return Policies.parse(_table(value, '{"search": "retry"}') if is_table else value)
@@ -175,13 +182,18 @@ def _urls(value: object) -> tuple[str, ...]:
     return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
 
 
-def _metadata_keys(value: object) -> tuple[str, ...]:
-    given = _decoded(value, '["user_id", "ticket"]')
+def _names(value: object, example: str = '["job_status", "wait"]') -> tuple[str, ...]:
+    given = _decoded(value, example)
     texts = given if isinstance(given, list | tuple | set | frozenset) else [given]
-    keys = dict.fromkeys(key.strip() for text in texts for key in _text(text).split(","))
+    names = dict.fromkeys(name.strip() for text in texts for name in _text(text).split(","))
+    return tuple(filter(None, names))
+
+
+def _metadata_keys(value: object) -> tuple[str, ...]:
+    keys = _names(value, '["user_id", "ticket"]')
     if len(keys) > MAX_METADATA_KEYS:
         raise ValueError(f"expected at most {MAX_METADATA_KEYS} keys, got {len(keys)}")
-    return tuple(filter(None, keys))
+    return keys
 
 
 def _switch(value: object) -> bool:
@@ -211,6 +223,8 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "silent_after": _silent_after,
     "human_limit": seconds,
     "budgets": _budgets,
+    "caps": _caps,
+    "may_repeat": _names,
     "on_stall": _on_stall,
     "http": _http,
     "notify": _urls,

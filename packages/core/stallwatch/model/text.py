@@ -31,6 +31,10 @@ def title(incident: IncidentFields) -> str:
     return incident.summary
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def noun(incident: IncidentFields) -> str:
     return "cancellation" if incident.kind == "cancelled" else incident.kind.replace("_", " ")
 

@@ -109,7 +109,7 @@ def _stand_in(stop: Stop, future: concurrent.futures.Future[Any]) -> None:
     else:
         twin = Step(step.name, step.parent, step.kind, step.agent)
     twin.input, twin.output, twin.batch = step.input, step.output, step.batch
-    twin.origin, twin.digest = step.origin, step.digest
+    twin.origin = step.origin
     state_of(twin).attempts = step.attempts
     state_of(twin).had_effects = state_of(step).had_effects
     fn, args, kwargs = stop.replacement(awaited=False)

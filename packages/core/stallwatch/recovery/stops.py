@@ -51,6 +51,7 @@ from stallwatch.cpython import cancelling
 from stallwatch.model.errors import Interrupted, StallError, causes_of, timing_out
 from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
+from stallwatch.tracking.repeats import start_over
 from stallwatch.tracking.steps import Job, Run, Step
 from stallwatch.tracking.tree import label
 
@@ -185,7 +186,8 @@ class Stop:
         self.answered_at = step.alive = run.moved = run.clock()
         state.attempts += 1
         state.replaced = self.plan is not Plan.RETRY
-        step.io = step.echo = step.laps = step.case = None
+        step.io = step.case = None
+        start_over(step)
         if state.stop is self:  # an abort may have taken its place
             state.leave_stop()
         run.look_by(self.answered_at + run.settle)

@@ -41,6 +41,9 @@ class Call:
     # lets a new thread take over from an abandoned one whose job is more than the step.
     rejoin: Callable[[Callable[[], Any]], Any] | None = None
 
+    def function(self) -> object:
+        """The user's function that this call runs, if any, for the line of a loop."""
+
     def on_result(self, step: Any, result: Any) -> None:
         """See the result before the step closes."""
 
@@ -54,10 +57,6 @@ class Call:
     def from_note(self, note: str) -> Any:
         """A note for the model, as this call's result."""
         return self.from_fallback(note)
-
-    def with_note(self, result: Any, note: str) -> Any:
-        """The result with a note for the model added, or None if it has no room for one."""
-        return f"{result}\n\n{note}" if isinstance(result, str) else None
 
     # The last two are asked on the watchdog thread, of the calls in `Run.blocked_in`.
 

@@ -36,6 +36,7 @@ class Finding:
     # While a run has an open incident of this key, the finding is dropped, unless its priority is
     # higher: then that incident escalates to it.
     key: Hashable = None
+    action: str = ""  # what has been done about it already, for the incident's actions
 
     # How a recovery policy may act: on "each" step, on "one" of `victims`, by ending the "run"
     # once `ripe` says so, or "never".

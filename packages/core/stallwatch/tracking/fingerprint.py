@@ -1,4 +1,4 @@
-"""Fingerprints of steps' inputs and outputs, at a bounded cost.
+"""Exact fingerprints of steps' inputs and results, at a bounded cost.
 
 A value whose change can't be seen cheaply has no fingerprint, and so counts as changed.
 """
@@ -18,29 +18,30 @@ from uuid import UUID
 
 MAX_PARTS = 400
 MAX_TEXT = 64_000
-SHORT_HISTORY = 12  # up to this many messages are all compared
 HISTORY_KEYS = ("messages", "history", "conversation", "transcript")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
-Reducer = Callable[[Any], object]
+Reducer = Callable[[Any], Any]
 
-_SCALARS = frozenset({int, float, bool, type(None)})
+UNKNOWN = object()  # as an input or a result: this step is unlike any other
+SCALARS = frozenset({int, float, bool, type(None)})
+
 _ATOMS = (Enum, UUID, Decimal, PurePath, datetime.date, datetime.time, datetime.timedelta)
 unique = itertools.count(1 << 40).__next__
 _reducers: dict[type, Reducer] = {}
-_messages: tuple[type, ...] = ()
+_messages: set[Reducer] = set()
 _resolved: dict[type, Reducer | None] = {}
 
 
 def compare_by(kind: type, reducer: Reducer, *, message: bool = False) -> None:
     """Compare objects of this type by what `reducer` returns: all but ids and timestamps.
 
-    A list of a `message` type is a history, which doesn't change by growing by the same messages.
+    For a `message` type that is a role and a content, as `prompts` describes.
     """
-    global _messages
     _reducers[kind] = reducer
     _resolved.clear()
     if message:
-        _messages += (kind,)
+        _messages.add(reducer)
 
 
 class State:
@@ -52,98 +53,101 @@ class State:
         self.value = value
 
 
-def fingerprint(parts: list[Any]) -> int | None:
-    """Hash the values in `parts`, which is used up as the work list."""
+def fingerprint(value: object, messages: bool = True, prose: bool = True) -> int | None:
+    """A hash of all that is in a value, but for chat `messages` or `prose` if those are off."""
+    if type(value) in SCALARS or (type(value) is str and prose and len(value) <= MAX_TEXT):
+        return hash((value,))
+    parts: list[Any] = [value]  # the work list, in which each container gives way to its shape
     text, index = 0, -1
-    for value in parts:
+    for part in parts:
         index += 1
-        kind = type(value)
-        if kind is str or kind is bytes:
-            text += len(value)
-        elif kind in _SCALARS:
-            pass
-        elif kind is dict:
-            if len(parts) + len(value) > MAX_PARTS:
-                return None
-            parts[index] = tuple(value)
-            parts += value.values()
-        elif kind is list or kind is tuple:
-            if value and _is_message(value[-1]):
-                if (parts_of_history := _history(value)) is None:
-                    return None
-                parts[index], value = parts_of_history
+        kind = type(part)
+        if kind is str:
+            if prose or part.find(" ", 0, 100) < 0:
+                text += len(part)
             else:
-                parts[index] = len(value)
-            if len(parts) + len(value) > MAX_PARTS:
+                parts[index] = None
+        elif kind in SCALARS:
+            pass
+        elif not messages and is_message(part):
+            parts[index] = None
+        elif kind is dict:
+            if len(parts) + len(part) > MAX_PARTS:
                 return None
-            parts += value
-        elif len(parts) < MAX_PARTS and (reduce := _reducer(kind)):
+            parts[index] = tuple(part)
+            parts += part.values()
+        elif kind is list or kind is tuple:
+            if len(parts) + len(part) > MAX_PARTS:
+                return None
+            if part and is_message(part[-1]) and is_message(part[0]):
+                # A history is no different for growing by messages that it has already.
+                distinct = frozenset(map(fingerprint, part if messages else ()))
+                if None in distinct:
+                    return None
+                parts[index] = distinct
+            else:
+                parts[index] = len(part)
+                parts += part
+        elif kind is bytes:
+            text += len(part)
+        elif len(parts) < MAX_PARTS and (reduce := reducer_of(kind)):
             parts[index] = kind.__name__
-            parts.append(reduce(value))
+            parts.append(reduce(part))
         else:
             return None
     return hash(tuple(parts)) if text <= MAX_TEXT else None
 
 
-def mark_of(value: object) -> int:
-    """A value's fingerprint, or else a number that nothing else has."""
-    mark = fingerprint([value])
-    return unique() if mark is None else mark
-
-
-def _is_message(value: Any) -> bool:
+def is_message(value: Any) -> bool:
+    """A record with a `role`, as of a member of staff, is no chat message."""
     kind = type(value)
-    return "role" in value if kind is dict else issubclass(kind, _messages)
+    if kind is dict:
+        return "content" in value and type(role := value.get("role")) is str and role in ROLES
+    return kind is not str and kind not in SCALARS and reducer_of(kind) in _messages
 
 
-def _history(messages: Any) -> tuple[object, tuple[object, ...]] | None:
-    if len(messages) > SHORT_HISTORY:
-        return None, (*messages[:2], *messages[-3:])
-    distinct = frozenset([fingerprint([message]) for message in messages])
-    return None if None in distinct else (distinct, ())
-
-
-def _latest(state: State) -> object:
+def _without_histories(state: State) -> object:
     value: Any = state.value
     if type(value) is not dict:
-        if (reduce := _reducer(type(value))) not in (vars, _fields):
-            return value
+        if (reduce := reducer_of(type(value))) not in (vars, _fields):
+            return _latest("", value)
         value = reduce(value)
     if len(value) > MAX_PARTS:
         return value
-    return {key: latest(key, item) for key, item in value.items()}
+    return {key: _latest(key, item) if type(item) is list else item for key, item in value.items()}
 
 
-def latest(key: object, item: Any) -> object:
-    """One field of a state. Of a history, only the last entry counts."""
+def _latest(key: object, item: Any) -> object:
     if type(item) is list and item:
         last = item[-1]
-        if _is_message(last) or (type(key) is str and key.endswith(HISTORY_KEYS)):
+        if is_message(last) or (type(key) is str and key.endswith(HISTORY_KEYS)):
             return last
     return item
 
 
-def _reducer(kind: type) -> Reducer | None:
-    if kind not in _resolved:
+def reducer_of(kind: type) -> Reducer | None:
+    """What turns an object of this type into plain data, if anything does."""
+    try:
+        return _resolved[kind]
+    except KeyError:
         if len(_resolved) > 1000:  # some programs make classes without end
             _resolved.clear()
-        _resolved[kind] = _find_reducer(kind)
-    return _resolved[kind]
+        reducer = _resolved[kind] = _find_reducer(kind)
+        return reducer
 
 
 def _find_reducer(kind: type) -> Reducer | None:
     for base in kind.__mro__:
         if base in _reducers:
             return _reducers[base]
-    if issubclass(kind, _ATOMS):
-        return hash
+    for base in _ATOMS:
+        if issubclass(kind, base):
+            return base.__str__
     if issubclass(kind, str):
         return str.__str__
     if issubclass(kind, dict):
         return _bounded(dict)
-    if issubclass(kind, list | tuple | deque):
-        return _bounded(list)
-    if issubclass(kind, set | frozenset):
+    if issubclass(kind, list | tuple | deque | set | frozenset):
         return _bounded(list)
     if "__dataclass_fields__" in dir(kind) and not kind.__dictoffset__:
         return _slots
@@ -164,6 +168,4 @@ def _slots(value: Any) -> Mapping[str, object]:
     return {name: getattr(value, name, None) for name in value.__dataclass_fields__}
 
 
-UNKNOWN = object()  # as an input or output: this step is unlike any other
-
-compare_by(State, _latest)
+compare_by(State, _without_histories)

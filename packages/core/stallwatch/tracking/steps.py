@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 from asyncio import Task, _get_running_loop, current_task
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context, ContextVar, Token, copy_context
 from math import inf
 from sys import modules
@@ -25,11 +25,12 @@ from stallwatch.model import ids
 from stallwatch.model.errors import Interrupted, StallError, StepTimeout
 from stallwatch.model.guard import fault, guarded
 from stallwatch.model.settings import Settings
-from stallwatch.tracking import laps
+from stallwatch.tracking import repeats
 from stallwatch.tracking.calls import Call, Framework
-from stallwatch.tracking.echo import Echo
-from stallwatch.tracking.fingerprint import unique
 from stallwatch.tracking.io import Activity
+from stallwatch.tracking.loops import Loop
+from stallwatch.tracking.notes import note_for
+from stallwatch.tracking.usage import Usage
 
 T = TypeVar("T")
 Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -58,7 +59,6 @@ class Host(Protocol):
     def admit(self, run: Run) -> None: ...
     def release(self, run: Run) -> None: ...
     def look_by(self, when: float) -> None: ...
-    def look_now(self, run: Run) -> None: ...
 
 
 class OpenCase(Protocol):
@@ -117,27 +117,21 @@ class Step:
         "closed",
         "context",
         "depth",
-        "digest",
-        "echo",
-        "erred",
         "excused",
         "failed",
-        "fanning",
         "greenlet",
-        "inner",
         "input",
         "io",
         "job",
         "kind",
-        "laps",
         "name",
-        "noted",
         "origin",
         "output",
         "parent",
         "parked",
         "pauses",
         "recovery",
+        "repeats",
         "run",
         "started",
         "task",
@@ -172,16 +166,14 @@ class Step:
         self.batch: object = None  # siblings with an equal batch run side by side, not in laps
         self.origin: Call | None = None  # the framework's call that this step stands for
         self.io: Activity | None = None
-        self.closed = self.armed = self.parked = self.erred = self.noted = False
+        self.closed = self.armed = self.parked = False
         self.thread: int | None = None
         self.greenlet: Any = None  # on that thread, if the program has any
         self.task: Task[Any] | None = None
         self.context: Context | None = None
-        self.pauses = self.fanning = self.digest = 0
+        self.pauses = 0
         self.excused = -inf
-        self.inner: str | None = None  # the last tool that it called
-        self.laps: laps.Laps | None = None
-        self.echo: Echo | None = None
+        self.repeats: repeats.Repeats | None = None
         self.job: Job | None = None
         self.recovery: Recovery | None = None
         self.case: OpenCase | None = None
@@ -249,9 +241,12 @@ class Step:
             run.look_by(now + run.settle)
         if self.input is not None:
             try:
-                laps.note_start(self)
+                repeats.note_start(self)
             except Exception as problem:
-                fault("comparing laps", problem)
+                fault("comparing steps", problem)
+        if run.usage is not None:
+            with guarded("counting a call"):
+                run.usage.note_start(self)
         return self
 
     def close(self, error: BaseException | None = None) -> None:
@@ -271,6 +266,8 @@ class Step:
         if (origin := self.origin) is not None:
             try:
                 origin.on_end(self)
+                if origin.tokens:
+                    self.count_tokens(origin.tokens)
             except Exception as problem:
                 fault("closing a step", problem)
         if (on_close := run.host.on_close) is not None:
@@ -282,8 +279,6 @@ class Step:
             on_step_end(self)
         if parent is not None:
             parent.alive = now
-            if self.failed or self.erred:
-                parent.erred = True
             run.completed += 1
             family = (id(parent), self.batch)
             run.history.append((self.name, self.agent, self.started, now, self.failed, family))
@@ -291,10 +286,14 @@ class Step:
                 del run.history[:HISTORY]
             try:
                 if self.compared:
-                    laps.note_finish(self, parent, now)
+                    repeats.note_finish(self, parent, now)
+                if run.usage is not None:
+                    run.usage.note_finish(self, now)
             except Exception as problem:
-                fault("comparing laps", problem)
-            if not run.loops or not laps.is_idling(self):
+                fault("comparing steps", problem)
+            if self.repeats is not None:
+                repeats.note_close(self, self.repeats)
+            if not (run.repeats and run.repeats.loops and repeats.is_idling(parent, now)):
                 run.moved = run.progressed = now
             if run.awaited:
                 run.note_answer(self, now)
@@ -304,7 +303,7 @@ class Step:
                 run.due, run.inherited = inf, True
                 run.host.release(run)
         self.input = self.output = self.job = self.context = self.task = self.greenlet = None
-        self.laps = self.echo = self.io = None
+        self.io = None
         # What is left of a stopped step still raises its framework's error.
         if self.recovery is None or not self.recovery.stopping:
             self.origin = None
@@ -480,21 +479,29 @@ class Step:
     def progress(self) -> None:
         """Real work got done, so this lap is unlike any other."""
         self.heartbeat()
-        self.digest += unique()
-        self.laps = None
+        repeats.note_progress(self)
         self.run.moved = self.run.progressed = self.alive
 
-    def streamed(self, text: str = "") -> None:
-        """New content has arrived. Give its text, if at hand, to have repetition noticed."""
+    def streamed(self, text: str | None = None) -> None:
+        """Content has arrived. Give its text, if at hand: blanks and repetition are no progress."""
+        if text is not None and (not text or text.isspace()):
+            return repeats.note_blank(self, text)
         run = self.run
         self.alive = now = run.clock()
-        if text:
-            if self.echo is None:
-                self.echo = Echo()
-            if repeats := self.echo.feed(text):
-                laps.note_echo(self, repeats)
-        if not run.loops or not laps.is_idling(self):
+        if text is not None and not repeats.note_text(self, text, now):
+            return
+        if not (run.repeats and run.repeats.loops and repeats.is_idling(self, now)):
             run.moved = run.progressed = now
+
+    def count_tokens(self, tokens: int) -> None:
+        """This model call has used so many tokens, in and out."""
+        repeats.note_tokens(self, tokens)
+        if self.run.usage is not None:
+            self.run.usage.note_tokens(self, tokens)
+
+    def note(self) -> str | None:
+        """What to tell the model in this call, if it is in a loop and the policy is "recover"."""
+        return note_for(self)
 
     def excuse(self, seconds: float = 0.0) -> None:
         """This step is meant to be quiet for so long. Its clocks and the run's start after that."""
@@ -506,14 +513,9 @@ class Step:
             self.excused = min(until, self.run.clock())
             self.run.look_by(self.excused + self.run.settle)
 
-    @contextmanager
-    def fanning_out(self) -> Iterator[None]:
-        """The children that finish inside the block are members of a batch, and so no laps."""
-        self.fanning += 1
-        try:
-            yield
-        finally:
-            self.fanning -= 1
+    def fanning_out(self) -> AbstractContextManager[None]:
+        """The children that finish inside the block are members of a batch, and so no repeats."""
+        return repeats.fanning_out(self)
 
     @contextmanager
     def paused(self, *, human: bool = False) -> Iterator[None]:
@@ -522,6 +524,8 @@ class Step:
         self.pauses += 1
         if human:
             run.humans[key := object()] = self, (now := run.clock())
+            if run.usage is not None:
+                run.usage.note_people(True, now)
             if (limit := run.host.settings.human_limit) is not None:
                 run.look_by(now + min(limit, run.settle))
         try:
@@ -532,7 +536,9 @@ class Step:
             self.pauses -= 1
             if human:
                 del run.humans[key]
-                self.digest += unique()  # a person who repeats an answer is no livelock
+                repeats.note_progress(self)  # a person who repeats an answer is no livelock
+                if run.usage is not None:
+                    run.usage.note_people(bool(run.humans), run.clock())
                 run.progressed = self.excused
             run.look_by(self.excused + run.settle)
 
@@ -558,14 +564,13 @@ class Run(Step):
         "humans",
         "ids",
         "inherited",
-        "loops",
-        "model_time",
         "moved",
         "outer",
         "progressed",
         "queue_depth",
         "settle",
         "steps",
+        "usage",
         "waits",
     )  # fmt: skip
 
@@ -582,14 +587,13 @@ class Run(Step):
         self.history: list[tuple[str, str | None, float, float, bool, object]] = []
         self.completed = 0
         self.humans: dict[object, tuple[Step, float]] = {}  # who waits for a person, since when
-        self.model_time = 0.0
+        self.usage = None if (caps := host.settings.caps) is None else Usage(caps)
         self.moved = -inf  # where `stall_after` counts from
         self.progressed = -inf  # the last real progress
         self.due = inf  # when the watchdog should look next
         self.deadline = inf  # from when that look can't be put off, as a limit may have passed
         self.waits: dict[Wait, None] = {}
         self.awaited: dict[str, float] = {}  # a name waited on -> when such a step last finished
-        self.loops: tuple[laps.Loop, ...] = ()
         self.cases: tuple[OpenCase, ...] = ()
         self.outer: Step | None = None  # the step of another run that this one runs inside
         self.inherited = False  # from the parent process, by a fork
@@ -679,6 +683,16 @@ class Run(Step):
         return not all(case.is_warning for case in self.cases)
 
     @property
+    def loops(self) -> list[Loop]:
+        return list(self.repeats.loops) if self.repeats and self.repeats.loops else []
+
+    @property
+    def may_have_findings(self) -> bool:
+        """Whether it has noted what a detector must see, even if the run is over by then."""
+        looped = self.repeats is not None and self.repeats.latest is not None
+        return looped or bool(self.dead_ends or (self.usage and self.usage.passed))
+
+    @property
     def ending(self) -> str:
         return "The run failed." if self.failed else "The run has finished."
 
@@ -700,7 +714,7 @@ class Run(Step):
             step.parked = True
         self.steps.clear()
         self.waits.clear()
-        self.cases = self.loops = ()
+        self.cases, self.repeats = (), None
         self.due, self.inherited = inf, True
 
     def note_answer(self, step: Step, now: float) -> None:

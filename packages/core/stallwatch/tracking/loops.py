@@ -1,0 +1,124 @@
+"""A loop: the repeats that one scope has had in a row, and how much patience is left.
+
+Each repeat uses up a share of the patience, by its kind. With none left the loop is due a page.
+If the model can be told first, the page comes GRACE repeats later, and a loop may be stopped only
+GRACE repeats after its page.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from enum import Enum, auto
+from math import inf
+from typing import Any
+
+GRACE = 3
+PAUSE = 0.25  # seconds of a lap, outside model calls, from which it counts as pausing
+LAPS = 2  # times that each step must have come back, so that a second pass is no loop
+MAX_MEMBERS = 100
+
+
+class Kind(Enum):
+    FAILING = auto()
+    TRANSIENT = auto()  # an error that may go away by itself
+    SAME = auto()
+    WAITING = auto()
+    FRUITLESS = auto()
+    ALLOWED = auto()  # by `may_repeat`
+
+
+class Shape(Enum):
+    STEPS = auto()
+    TOOL_CALLS = auto()  # that a model asks for
+    REPLIES = auto()
+    NESTED = auto()
+    STREAM = auto()
+
+
+# The repeats that are put up with from a model and from code, in quick laps and in laps that pause.
+PATIENCE = {
+    Kind.FAILING: ((4, 4), (6, 15)),
+    Kind.TRANSIENT: ((6, 15), (6, 15)),
+    Kind.SAME: ((6, 15), (6, inf)),
+    Kind.WAITING: ((30, inf), (30, inf)),
+    Kind.FRUITLESS: ((40, 40), (40, 40)),
+    Kind.ALLOWED: ((inf, inf), (inf, inf)),
+}
+
+
+class Loop:
+    """Written by the program's threads, and read by the detectors."""
+
+    def __init__(self, scope: Any, shape: Shape, since: float, now: float) -> None:
+        self.scope = scope  # the step whose children, or whose text, go round
+        self.shape = shape
+        self.since = since  # the last news
+        self.first = self.last = now  # repeats
+        self.longest_gap = now - since
+        self.count = 0  # repeats that ran side by side count as one
+        self.kinds: Counter[Kind] = Counter()
+        self.kind = Kind.SAME  # of the latest
+        self.members: dict[tuple[str | None, str], str | None] = {}  # agent and name -> line
+        self.model_calls = self.tokens = 0
+        self.model_time = 0.0
+        self.replies = 0  # that have come between its repeats, since the last
+        self.batch: object = None
+        self.due_at = inf  # the count at which patience ran out
+        self.told_at = inf  # the count at which the model was told
+        self.ended = False
+        self._distinct: set[int] = set()
+        self._laps = 0
+        self._waiting_at = -inf
+
+    def include(self, call: int) -> None:
+        """Note which step has come back, also one that doesn't add to the count."""
+        self._laps += 1
+        if len(self._distinct) < MAX_MEMBERS:
+            self._distinct.add(call)
+
+    def add(self, kind: Kind, now: float) -> None:
+        self.count += 1
+        self.longest_gap = max(self.longest_gap, now - self.last)
+        self.last, self.replies = now, 0
+        if kind is Kind.FRUITLESS:  # which may be a batch of look-ups, and so is progress
+            self.since = now
+        elif kind is Kind.ALLOWED:  # and so is whatever comes round with it
+            self.kinds.clear()
+        elif kind is Kind.WAITING:
+            self._waiting_at = self.count
+        elif kind is Kind.SAME and self.count <= self._waiting_at + GRACE:
+            kind = Kind.WAITING  # what is done between two polls is part of the waiting
+        self.kind = kind
+        self.kinds[kind] += 1
+        if self.count > LAPS and self.due_at == inf and self._has_no_patience_left():
+            self.due_at = self.count
+
+    def _has_no_patience_left(self) -> bool:
+        if self._laps < LAPS * len(self._distinct):
+            return False
+        laps = (self._laps - 1) / max(len(self._distinct), 1)
+        pauses = self.last - self.first - self.model_time >= PAUSE * laps > 0
+        by_code = not self.model_calls
+        shares = (n / PATIENCE[kind][by_code][pauses] for kind, n in list(self.kinds.items()))
+        return sum(shares) > 0.999
+
+    @property
+    def has_model(self) -> bool:
+        return self.shape in (Shape.TOOL_CALLS, Shape.REPLIES)
+
+    @property
+    def over(self) -> bool:
+        return self.ended or self.scope.closed
+
+    @property
+    def page_at(self) -> float:
+        return self.due_at if self.told_at == inf else self.told_at + GRACE
+
+    @property
+    def may_be_stopped(self) -> bool:
+        return not self.over and self.count >= self.page_at + GRACE
+
+    def is_going(self, now: float) -> bool:
+        """Whether it still goes round. Until it has missed some laps, its steps are no progress."""
+        recent = now <= self.last + 3 * self.longest_gap
+        return recent and self.count >= LAPS and self.kind is not Kind.FRUITLESS and not self.over

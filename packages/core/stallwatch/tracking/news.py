@@ -1,0 +1,204 @@
+"""Whether a finished step has taught its scope anything.
+
+- A result that the scope has not had before is news. Ids, times, order and a few other words make
+  no result new; another number does, and so does a result that has grown.
+- Code that hands a step new input is at work on new data, whatever comes back.
+- A model is held to more. A known result for new input is news only if it is a receipt, or if the
+  input is about something else. The same error, or "nothing found", never is.
+
+Exact fingerprints are cheap and always taken. Sketches are dearer, so a run earns them with time.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from math import inf
+
+from stallwatch.model.lazy import lazy
+from stallwatch.tracking.fingerprint import fingerprint, unique
+from stallwatch.tracking.sketches import (
+    WINDOW,
+    Outcome,
+    Sketch,
+    outcome_of,
+    sketch_input,
+    sketch_result,
+    text_of,
+)
+
+MAX_FINGERPRINTS = 2048  # a memory that is full starts again
+MAX_WORDS = 8192
+NEW_WORDS, NEW_PAIRS = 0.05, 0.3  # the shares that a near-equal result may have
+GROWTH = 8  # characters; ids and times vary in length by less
+# In characters: what a run earns, what a sketch costs besides its text, and what can be saved up.
+PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 100_000, 16, 200, 4 * WINDOW
+
+_NO_WORDS: frozenset[int] = frozenset()
+
+
+class Verdict(Enum):
+    NEWS = auto()
+    REPEAT = auto()
+    FRUITLESS = auto()  # something else was tried, and the same error or nothing came back
+
+
+NEWS, REPEAT, FRUITLESS = Verdict
+
+
+class Allowance:
+    """How much text a run may still sketch, which keeps that to about 1% of its time."""
+
+    SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
+
+    spare = SPARE
+    _left = WINDOW / 2
+    _at = inf
+
+    def grants(self, size: int, now: float, suspect: bool) -> bool:
+        left = self._left + PER_LAP + ((now - self._at) * PER_SECOND if now > self._at else 0.0)
+        cost = PER_SKETCH + (size if size < WINDOW else WINDOW)
+        self._left, self._at = left, now
+        if left >= cost:
+            self._left = min(left, MOST_SAVED) - cost
+            return True
+        if suspect and self.spare:
+            self.spare -= 1
+            return True
+        return False
+
+
+class Lap:
+    """A finished step, for as long as it is being judged. Scopes keep only its hashes."""
+
+    def __init__(
+        self, name: str, agent: str | None, given: int, input: object, output: object, now: float
+    ) -> None:
+        self.name, self.agent, self.now = name, agent, now
+        self.input, self.output = input, output
+        self.failed = False
+        self.asked = False  # a tool call that a model asked for
+        self.reply = False  # a model's answer, which is judged by its text alone
+        self.was_exact = False  # a repeat to the letter, in the scope that judged it last
+        self._affordable: bool | None = None
+        got = fingerprint(output)
+        self.exact = got is not None
+        self.got = got or unique()
+        self.call, self.result = hash((name, agent, given)), hash((self.got, name))
+
+    def can_sketch(self, allowance: Allowance, suspect: bool) -> bool:
+        if not self._affordable and (suspect or self._affordable is None):
+            size = len(self.output) if type(self.output) is str else WINDOW // 3
+            self._affordable = allowance.grants(size, self.now, suspect)
+        return bool(self._affordable)
+
+    @lazy
+    def text(self) -> str | None:
+        return text_of(self.output)
+
+    @lazy
+    def outcome(self) -> Outcome:
+        return outcome_of(self.text or "", failed=self.failed)
+
+    @lazy
+    def input_sketch(self) -> Sketch | None:
+        return sketch_input(self.input)
+
+    @lazy
+    def result_sketch(self) -> Sketch | None:
+        echoed = self.input_sketch.words if self.input_sketch else _NO_WORDS
+        return None if self.text is None else sketch_result(self.text, echoed)
+
+
+class Memory:
+    """What one scope has seen. Threads may share it: a race costs one lap at most."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._longest: dict[int, int] = {}  # by call
+        self._words: dict[tuple[str, bool], set[int]] = {}  # by name; of inputs, or of results
+        self._size = 0
+
+    def has_seen(self, each: int) -> bool:
+        """Whether it has seen this fingerprint. It has from now on."""
+        seen = self._seen
+        if each in seen:
+            return True
+        if len(seen) > MAX_FINGERPRINTS:
+            seen.clear()
+        seen.add(each)
+        return False
+
+    def is_new_call(self, call: int, result: int) -> bool:
+        """The short way to judge what code has done. If it is not new, nothing has been learnt."""
+        seen = self._seen
+        if call in seen:
+            return False
+        if len(seen) > MAX_FINGERPRINTS:
+            seen.clear()
+        seen.add(call)
+        seen.add(call ^ result)
+        return True
+
+    def judge(self, lap: Lap, allowance: Allowance, looping: bool) -> Verdict:
+        seen = self._seen
+        lap.was_exact = (both := lap.call ^ lap.result) in seen
+        if lap.was_exact:
+            return REPEAT
+        same_call, same_result = lap.call in seen, lap.result in seen
+        if len(seen) > MAX_FINGERPRINTS:
+            seen.clear()
+        seen.update((both, lap.call, lap.result))
+        if not same_call and not lap.asked and not lap.reply:
+            return NEWS
+        suspect = looping or same_result or (same_call and not lap.reply)
+        if not lap.can_sketch(allowance, suspect):
+            return REPEAT if same_result and lap.reply else NEWS
+        known = same_result or self._knows_result(lap)
+        if not lap.asked:
+            return REPEAT if known else NEWS
+        if (sketch := lap.input_sketch) is None:
+            return REPEAT if known and same_call else NEWS
+        new_words = self._learn((lap.name, True), sketch.words)
+        same_facts = self.has_seen(hash((lap.name, sketch.facts, True)))
+        if not known or same_call:
+            return REPEAT if known else NEWS
+        if lap.outcome in (Outcome.ERROR, Outcome.TRANSIENT):
+            # An error that names a new item is that item's own.
+            names_it = not same_result and lap.result_sketch and lap.result_sketch.echoes
+            return FRUITLESS if names_it and new_words > 0.5 else REPEAT
+        reworded = same_facts and new_words <= 0.5
+        if lap.outcome is Outcome.NOTHING:
+            return REPEAT if reworded else FRUITLESS
+        if lap.outcome is Outcome.CONTENT:
+            return REPEAT if reworded else NEWS
+        return REPEAT if reworded and not new_words else NEWS
+
+    def _knows_result(self, lap: Lap) -> bool:
+        if (sketch := lap.result_sketch) is None or lap.text is None:
+            return False
+        name = "" if lap.reply else lap.name  # agents pick up each other's phrases
+        size = len(lap.output) if type(lap.output) is str else len(lap.text)
+        if len(self._longest) > MAX_FINGERPRINTS:
+            self._longest.clear()
+        longest = self._longest.get(lap.call, size)
+        self._longest[lap.call] = max(longest, size)
+        return all(
+            [  # a list, since each of these must also learn
+                lap.reply or size <= longest + GROWTH,
+                self.has_seen(hash((name, sketch.facts))),
+                self._learn((name, False), sketch.words) <= NEW_WORDS,
+                self._learn((name, False), sketch.pairs) <= NEW_PAIRS,
+                # It differs from all before it: if not in the part that was read, elsewhere.
+                not (self.has_seen(hash((name, lap.text))) and lap.exact and size > WINDOW),
+            ]
+        )
+
+    def _learn(self, key: tuple[str, bool], words: frozenset[int]) -> float:
+        """The share of these words that is new."""
+        if self._size > MAX_WORDS:
+            self._words, self._size = {}, 0
+        known = self._words.setdefault(key, set())
+        new = words - known
+        known |= new
+        self._size += len(new) + (not known)
+        return len(new) / len(words) if new else 0.0

@@ -1,0 +1,168 @@
+"""Sketches of inputs and results: hashes of their words, for telling near-equal from new.
+
+Of a large value only the start, the middle and the end are read, so size has no bearing on cost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from enum import Enum, auto
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
+
+from stallwatch.tracking.fingerprint import SCALARS, reducer_of
+
+WINDOW = 6000  # characters that are read
+MAX_ITEMS = 60  # of one list or table
+MAX_VALUES = 1000
+SHORT = 400  # up to this length, a result can be a receipt, a status or an error
+
+_TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
+_ID_OR_TIME = re.compile(
+    r"""  (?=.*[a-z]) [\w:.-]{8,}          # letters and digits mixed, as in a UUID or an ISO time
+        | (?=.*[a-f]) [\da-f]{6,}
+        | \d\d?:\d\d:[\d:.-]+z? | 1\d{9}(?:\d{3}){0,3}(?:\.\d+)?      # a clock; Unix time
+        | [\d.]+(?:ms|s)""",
+    re.VERBOSE | re.ASCII,
+)
+# A number after one of these words, or before a unit of time, is no news either.
+_LABEL = re.compile(
+    r"(?:.*[_-])?(?:(?:request|trace|correlation)?id|ts|time|timestamp|ms|seconds|took|elapsed"
+    r"|latency|duration|attempt|retry|nonce)|.+_at"
+)
+_UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
+
+_ERROR = re.compile(
+    r"""(?<!no\ )(?<!0\ )(?<!without\ )(?:error|exception|traceback|failure)\b
+        (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
+        | ^\W*failed""",
+    re.VERBOSE,
+)
+_NOTHING = re.compile(
+    r"\b(?:no (?:\w+ )?(?:results?|match|such|data|hits|records|rows)|(?:not|nothing) found"
+    r"|0 results|could ?n[o']t|cannot|can't|unable to|unknown|invalid|denied|forbidden"
+    r"|do(?:es)? ?n[o']t \w+)|^\W*(?:\[\]|\{\})\W*$|(?:results|items|hits|matches|data)\W+\[\]"
+)
+_RATE_LIMIT = re.compile(r"\b429\b|rate.?limit|too many requests|overloaded|(?:again|retry) later")
+_TRANSIENT = re.compile(r"\b50[234]\b|time(?:d )?out|connect|unavailable|temporar")
+_WAITING = re.compile(
+    r"\b(?:pending|running|queued|in.progress|processing|waiting|still|busy|not (?:yet|ready|done"
+    r"|finished|complete)|no(?:thing)? new|(?:please|to) wait"
+    r"|(?:done|ready|finished|completed?)\W+false)|(?:status|state|phase)\W+\w+ing\b"
+    r"|^\W*(?!\w*thing|missing|warning)\w+ing\W*$"
+)
+
+
+class Outcome(Enum):
+    """What a result reads as. Tools mostly hand their errors to the model as text."""
+
+    ERROR = auto()
+    TRANSIENT = auto()  # an error that may go away by itself
+    NOTHING = auto()
+    WAITING = auto()
+    RECEIPT = auto()
+    CONTENT = auto()
+
+
+class Sketch(NamedTuple):
+    words: frozenset[int]
+    pairs: frozenset[int]  # of neighbouring words
+    facts: int  # what must be exactly equal: the numbers, and an input's one-word values
+    echoes: bool = False  # a result that names its input
+
+
+def outcome_of(text: str, *, failed: bool) -> Outcome:
+    start, short = text[:SHORT].lower(), len(text) <= SHORT
+    if failed or _ERROR.search(start, 0, 120):
+        if _RATE_LIMIT.search(start):
+            return Outcome.WAITING
+        return Outcome.TRANSIENT if _TRANSIENT.search(start) else Outcome.ERROR
+    if not short:
+        status = _WAITING.search(start)
+        return Outcome.WAITING if status and "stat" in start[: status.end()] else Outcome.CONTENT
+    if _WAITING.search(start) or _RATE_LIMIT.search(start):
+        return Outcome.WAITING
+    return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
+
+
+def text_of(value: object) -> str | None:
+    """A bounded part of a value as text, or None if it holds what can't be read."""
+    values = _values(value, keys=True)
+    return None if values is None else _excerpt("\n".join(values))
+
+
+def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
+    """Ids, times and the words of the input, which many results echo, are left out."""
+    tokens = _TOKEN.findall(text.lower())
+    kept, numbers, ids = [], [], []
+    for before, token, after in zip(chain([""], tokens), tokens, [*tokens[1:], ""], strict=False):
+        if hash(token) in echoed:
+            continue
+        if token.isalpha() or not any(map(str.isdigit, token)):
+            kept.append(token)
+        elif _ID_OR_TIME.fullmatch(token) or after in _UNITS or _LABEL.fullmatch(before):
+            ids.append(token)
+        else:
+            numbers.append(token)
+    words = frozenset(map(hash, kept))
+    echoes = len(kept) + len(numbers) + len(ids) < len(tokens)
+    if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
+        numbers += ids
+    pairs = frozenset(map(hash, pairwise(kept)))
+    return Sketch(words, pairs, hash(tuple(sorted(numbers))), echoes)
+
+
+def sketch_input(value: Any) -> Sketch | None:
+    """Here ids and times count, since they say what to work on. Free text may be reworded."""
+    if type(value) is str and value.startswith("{") and len(value) <= WINDOW:
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if (values := _values(value, keys=False)) is None:
+        return None
+    tokens = _TOKEN.findall(_excerpt(" ".join(values)).lower())
+    facts = (*(each for each in values if " " not in each), *filter(str.isdigit, tokens))
+    return Sketch(frozenset(map(hash, tokens)), frozenset(), hash(facts))
+
+
+def _excerpt(text: Any) -> Any:
+    if len(text) <= WINDOW:
+        return text
+    third, middle = WINDOW // 3, len(text) // 2
+    pieces = (text[:third], text[middle : middle + third], text[-third:])
+    if type(text) is bytes:
+        return b"".join(pieces)
+    # A cut can fall inside an id, and half of one would pass for news.
+    first, second, last = (piece.split(" ") for piece in pieces)
+    return " ".join((*(first[:-1] or first), *(second[1:-1] or second), *(last[1:] or last)))
+
+
+def _values(value: object, *, keys: bool) -> list[str] | None:
+    found: list[str] = []
+    waiting: list[Any] = [value]
+    size = 0
+    for _ in range(MAX_VALUES):
+        if not waiting or size > 3 * WINDOW:
+            break
+        part = waiting.pop()
+        kind = type(part)
+        if kind is str:
+            found.append(_excerpt(part))
+            size += len(found[-1])
+        elif kind in SCALARS:
+            found.append(str(part))
+        elif kind is bytes:
+            found.append(str(hash(_excerpt(part)) % 10**9))
+        elif kind is dict or kind is list or kind is tuple:
+            items = part if kind is not dict else part.items() if keys else part.values()
+            if not part or len(part) > MAX_ITEMS:
+                found.append(f"[{len(part) or ''}]")
+            half = MAX_ITEMS // 2
+            waiting += islice(reversed(items), max(min(len(part) - half, half), 0))
+            waiting += reversed([*islice(items, half)])
+        elif reduce := reducer_of(kind):
+            waiting.append(reduce(part))
+        else:
+            return None
+    return found
