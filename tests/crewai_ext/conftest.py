@@ -15,6 +15,7 @@ def the_sdk_is_loaded():
 @pytest.fixture(autouse=True)
 def crewai_keeps_its_files_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CREWAI_STORAGE_DIR", str(tmp_path / "crewai"))
+    monkeypatch.setenv("ANONYMIZED_TELEMETRY", "false")  # ChromaDB's, in the first releases
 
 
 def pytest_itemcollected(item):

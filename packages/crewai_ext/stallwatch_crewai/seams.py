@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from crewai.agent.core import AgentExecutor  # type: ignore[attr-defined]
 
 from stallwatch.adapter import Compared, Pause, Step, current, inside, start_over
-from stallwatch_crewai import calls, crews, flows, marks, names, pool_jobs, values
+from stallwatch_crewai import calls, crews, flows, marks, names, own_work, pool_jobs, values
 from stallwatch_crewai.base import adapter
 
 _CREW = "crewai.crew:Crew"
 _AGENT = "crewai.agent.core:Agent"
 _BASE_AGENT = "crewai.agents.agent_builder.base_agent:BaseAgent"
 _FLOW = "crewai.flow.runtime:Flow"
+_MEMORY = "crewai.memory.unified_memory:Memory"
+_KNOWLEDGE = "crewai.knowledge.knowledge:Knowledge"
 _BUS = "crewai.events.event_bus:CrewAIEventsBus"
 _EXECUTOR = f"{AgentExecutor.__module__}:AgentExecutor"  # it has moved within 1.15
 
@@ -77,6 +80,19 @@ adapter.add(
         },
         "replacing an abandoned parallel tool call": {
             f"{_EXECUTOR}._execute_single_native_tool_call": pool_jobs.parallel_call
+        },
+        "watching memory": {
+            f"{_MEMORY}.recall": own_work.named("memory recall"),
+            f"{_MEMORY}.extract_memories": partial(own_work.saving, awaited=True),
+            f"{_MEMORY}._encode_batch": own_work.saving,
+        },
+        "watching knowledge": {
+            f"{_KNOWLEDGE}.add_sources,aadd_sources": own_work.named("knowledge load"),
+            f"{_KNOWLEDGE}.query,aquery": own_work.named("knowledge search"),
+        },
+        "watching listeners": {
+            f"{_BUS}._call_handlers": own_work.calling_listeners,
+            f"{_BUS}._acall_handlers": own_work.calling_async_listeners,
         },
         "telling a list of inputs, and a converter's retries, from a loop": {
             f"{_CREW}.kickoff_for_each,kickoff_for_each_async,akickoff_for_each": inside(
