@@ -1,15 +1,26 @@
 """Small real crews on an in-process model."""
 
 import asyncio
+import importlib.util
 import json
 import threading
 import uuid
 from typing import Any
 
+import pytest
 from crewai import Agent, BaseLLM, Crew, Task
 from crewai.tools import tool
 
 from stallwatch_crewai import StallwatchStepCallback
+
+
+def has(module):
+    """Whether this release of CrewAI has a module that the first of the range lacks."""
+    return importlib.util.find_spec(f"crewai.{module}") is not None
+
+
+def needs(module):
+    return pytest.mark.skipif(not has(module), reason=f"this CrewAI has no {module}")
 
 
 class Scripted(BaseLLM):

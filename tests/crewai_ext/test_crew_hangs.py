@@ -22,6 +22,7 @@ from crewai_ext.crews import (
     asking_for,
     clerk,
     crew_of,
+    has,
     saying,
     scripted,
     task_of,
@@ -51,6 +52,8 @@ def stall_of(call, *args):
 def events_stay_paired(capsys):
     """After any error, CrewAI itself ends a model call twice, and a crew that has completed."""
     yield
+    if not has("hooks.dispatch"):
+        return  # the first releases pair events wrongly after every error
     its_own = r"Warning: (Event pairing mismatch. 'llm_call|Ending event 'crew_kickoff)_failed'"
     assert not re.findall(rf"\[CrewAIEventsBus\] (?!{its_own})", capsys.readouterr().out)
 
@@ -269,7 +272,8 @@ def test_async_tasks_are_counted_as_branches_and_tasks_in_a_row_are_not(watch):
         for number, hang in enumerate(hangs)
     ]
     watchdog, last = watch(budgets={"fetch": 2}, on_stall="retry"), Flaky()
-    crew = crew_of(watchdog, agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last"))
+    work = agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last")
+    crew = crew_of(watchdog, *work, cache=False)
     assert crew.kickoff().raw == "42"
     assert [hang.calls for hang in hangs] == [1, 2, 1, 2, 1]
     assert (watchdog.opened[0].branches, watchdog.opened[-1].branches) == (5, 1)

@@ -11,7 +11,6 @@ from crewai import LLM
 from crewai.core.providers import human_input
 from crewai.events import LLMStreamChunkEvent, crewai_event_bus
 from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_call_hook
-from crewai.llms.retry import run_with_rate_limit_retry
 from crewai.utilities.converter import Converter
 from crewai.utilities.rpm_controller import RPMController
 from crewai_ext.crews import (
@@ -20,6 +19,7 @@ from crewai_ext.crews import (
     asking_for,
     clerk,
     crew_of,
+    needs,
     saying,
     scripted,
     task_of,
@@ -174,7 +174,10 @@ def test_the_wait_for_max_rpm(watchdog, monkeypatch):
     assert watchdog.clock() == before + 60
 
 
+@needs("llms.retry")
 def test_the_pause_that_a_throttled_model_asks_for(watchdog, monkeypatch):
+    from crewai.llms.retry import run_with_rate_limit_retry
+
     class Throttled(Exception):
         status_code, headers = 429, {"retry-after": "40"}
 
