@@ -163,6 +163,19 @@ async def test_a_later_subclass_that_calls_its_base_is_one_step(adapt, watch):
         assert Mine().call(lambda: Mine().call(path)) == ["outer", "Mine", "Mine"]
 
 
+def test_a_method_that_only_subclasses_define_is_wrapped(adapt, watch):
+    adapter, toy = adapt()
+    adapter.add({"tools": {f"?{toy.__name__}:Tool*.fetch": Call}})
+    adapter.attach()
+
+    class Mine(toy.Tool):
+        def fetch(self, work):
+            return work()
+
+    with watch().run("outer"):
+        assert Mine().fetch(path) == ["outer", "Mine"]
+
+
 def test_a_fallback_and_a_note_become_the_frameworks_result(adapt, watch):
     adapter, toy = adapt()
     dog = watch(stall_after=60, budgets={"Tool": 0.2}, on_stall=Recover(fallback=lambda *_: "late"))

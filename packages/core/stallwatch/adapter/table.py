@@ -2,6 +2,7 @@
 
 A place is written "module:Class.name". `a,b` gives several names. `Class*` takes in every
 subclass, present or future. A leading `?` says that some supported versions lack the place.
+With both, the class itself need not have the method that its subclasses define.
 A place is wrapped once the program has imported its module, so attaching imports nothing.
 """
 
@@ -45,6 +46,11 @@ class _Place:
     @property
     def module(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def needs(self) -> str:
+        """What must be there for it to be wrapped."""
+        return self.name.rpartition(".")[0] if self.optional and self.subclasses else self.name
 
 
 def _places(written: str, feature: str, row: Row) -> Iterator[_Place]:
@@ -216,14 +222,14 @@ class Adapter(Seams):
     def _put(self, groups: list[list[_Place]]) -> None:
         for group in groups:
             with guarded(group[0].feature):
-                group = [place for place in group if not place.optional or find(place.name)]
-                found = [self.get(place.name, place.feature) for place in group]
+                group = [place for place in group if not place.optional or find(place.needs)]
+                found = [self.get(place.needs, place.feature) for place in group]
                 if all(each is not None for each in found):
-                    for place, value in zip(group, found, strict=True):
-                        self._put_one(place, value)
+                    for place in group:
+                        self._put_one(place)
 
-    def _put_one(self, place: _Place, value: Any) -> None:
-        row = place.row
+    def _put_one(self, place: _Place) -> None:
+        row, value = place.row, find(place.name)
         if isinstance(row, Compared):
             compare_by(value, row.reduce, message=row.message)
             return

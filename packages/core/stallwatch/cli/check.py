@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import PackageNotFoundError, entry_points, version
+from importlib.metadata import distributions, entry_points, version
 from importlib.util import find_spec
+from itertools import chain
 from platform import python_version
 from typing import Any
 
@@ -115,10 +116,13 @@ def _check_frameworks() -> Iterator[bool]:
         if find_spec(framework) is None:
             click.echo(f"  {framework} is not installed")
             continue
-        try:
-            click.echo(f"  {framework} {version(framework)}")
-        except PackageNotFoundError:
-            click.echo(f"  {framework}, of unknown version")
+        # Its distribution may go by another name, as `autogen` comes from `ag2` or `pyautogen`.
+        start = f"\n{framework}/__init__.py,"
+        owners = (each for each in distributions() if start in f"\n{each.read_text('RECORD')}")
+        owner = next(chain(distributions(name=framework), owners), None)
+        click.echo(
+            f"  {framework} {owner.version}" if owner else f"  {framework}, of unknown version"
+        )
         try:
             adapter = importlib.import_module(entry.module)
             getattr(adapter, "probe", getattr(adapter.seams, "probe", adapter.attach))()

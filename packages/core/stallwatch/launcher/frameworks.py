@@ -8,6 +8,7 @@ import sys
 # By a module that only the framework has: `agents` is also what many call their own package.
 # An adapter for one of these, from any distribution, takes it off the list.
 WITHOUT_ADAPTER = {
+    "ag2": "AG2 1.x",
     "agents.run_context": "the OpenAI Agents SDK",
     "agno.agent": "Agno",
     "atomic_agents": "Atomic Agents",
