@@ -15,11 +15,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 import stallwatch
-from stallwatch import StallError
-from support import run_program
+from stallwatch import Library, StallError
+from support import run_program, until
+from support.idle_time import WatchedWhileIdle
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(60)", "--token=hunter2"]
 HELD = threading.Lock()
+
+
+@pytest.fixture
+def idle():
+    """Like `watch`, on a clock that moves only while every thread is blocked."""
+    with contextlib.ExitStack() as made:
+        yield lambda **options: made.enter_context(contextlib.closing(WatchedWhileIdle(**options)))
 
 
 def an_event():
@@ -239,8 +247,8 @@ def marked_line(function):
 
 
 @pytest.mark.parametrize(("hang", "kind", "detail"), WAITS, ids=[w[0].__name__ for w in WAITS])
-def test_each_wait_is_named_with_its_line_and_then_interrupted(watch, hang, kind, detail):
-    dog = watch(stall_after=0.4, on_stall="abort")
+def test_each_wait_is_named_with_its_line_and_then_interrupted(watch, idle, hang, kind, detail):
+    dog = (watch if kind == "cpu" else idle)(stall_after=0.4, on_stall="abort")
     step = stallwatch.watched(hang, watchdog=dog)
     with pytest.raises(StallError) as stopped:
         asyncio.run(step()) if inspect.iscoroutinefunction(hang) else step()
@@ -267,7 +275,7 @@ def test_a_producer_thread_that_died_is_named(tmp_path):
     assert "secret" not in detail
 
 
-def test_reading_a_stack_runs_none_of_the_users_code(watch):
+def test_reading_a_stack_runs_none_of_the_users_code(idle):
     touched = []
 
     class Touchy:
@@ -279,7 +287,7 @@ def test_reading_a_stack_runs_none_of_the_users_code(watch):
             touched.append((threading.current_thread().name, "repr"))
             return "touchy"
 
-    dog, touchy = watch(stall_after=0.7, on_stall="abort"), Touchy()
+    dog, touchy = idle(stall_after=0.7, on_stall="abort"), Touchy()
     with pytest.raises(StallError), dog.run("r"), HELD:
         touchy.lock.acquire()
     with pytest.raises(StallError), dog.run("r"):
@@ -287,21 +295,23 @@ def test_reading_a_stack_runs_none_of_the_users_code(watch):
     assert touched == [("MainThread", "lock")]
 
 
-def test_like_branches_are_grouped_in_the_message(watch):
-    dog, never = watch(stall_after=0.5), threading.Event()
+def test_like_branches_are_grouped_in_the_message(simulate):
+    dog, never = simulate(stall_after=10), threading.Event()
     with dog.run("code-review") as run, ThreadPoolExecutor(5) as pool:
         for name in ("api", "db", "billing"):
             pool.submit(run.step(name).call, never.wait)
+        until(lambda: [c.reason for c in dog.engine.dump(run).culprits] == ["event"] * 3)
         for name in ("web", "core"):
-            pool.submit(run.step(name).call, print, end="")
-        message = str(dog.wait_for())
+            run.step(name).call(dog.advance, 0.1)
+        dog.advance(11, tick=1)
+        message = str(dog.opened[0])
         never.set()
     assert "3 of 5 branches wait on the same thing" in message
     assert message.splitlines()[-1].startswith("  Try: ")
 
 
-def test_a_step_behind_a_stuck_lock_holder_is_not_blamed(watch):
-    dog, never, lock = watch(stall_after=0.5), threading.Event(), threading.Lock()
+def test_a_step_behind_a_stuck_lock_holder_is_not_blamed(idle):
+    dog, never, lock = idle(stall_after=0.5), threading.Event(), threading.Lock()
 
     def hold():
         with lock:
@@ -360,3 +370,151 @@ def test_no_collection_starts_while_the_interpreter_lists_its_threads(tmp_path):
         print(len(top_frames()) >= 200, gc.isenabled())
     """
     assert run_program(tmp_path, source, timeout=30).stdout == "True True\n"
+
+
+def alert_for(dog, work, settled):
+    """The incident of a step that runs `work(stop)`, once a dump of it passes `settled`."""
+    stop = threading.Event()
+    with dog.run("r") as run, ThreadPoolExecutor() as pool:
+        pool.submit(run.step("s").call, work, stop)
+        try:
+            until(lambda: settled(dog.engine.dump(run).culprits[0]))
+            dog.advance(11, tick=11)
+        finally:
+            stop.set()
+    return dog.opened[0]
+
+
+def installed(tmp_path, package, source):
+    """A module that has been imported from a `site-packages` folder."""
+    module = type(sys)(package)
+    exec(compile(source, f"{tmp_path}/site-packages/{package}.py", "exec"), vars(module))
+    return module
+
+
+def test_a_polling_loop_sleeps_and_does_not_compute(simulate):
+    def poll(stop):
+        while not stop.is_set():
+            time.sleep(0.02)
+
+    incident = alert_for(simulate(stall_after=10), poll, lambda seen: seen.reason == "sleep")
+    assert incident.culprits[0].detail == "sleeps"
+
+
+def test_a_call_that_wakes_now_and_then_does_not_compute(simulate):
+    def poll_in_c(stop):
+        naps = map(time.sleep, [0.02] * 10**6)
+        any(map(max, map(bool, naps), iter(stop.is_set, None)))
+
+    incident = alert_for(simulate(stall_after=10), poll_in_c, lambda seen: seen.reason == "call")
+    assert incident.culprits[0].detail == "is inside a call to builtins.any"
+
+
+def test_a_timeout_that_is_set_is_not_advised(simulate):
+    wait = lambda stop: stop.wait(600)  # noqa: E731
+    incident = alert_for(simulate(stall_after=10), wait, lambda seen: seen.reason == "event")
+    assert incident.advice == "find who should set the event"
+
+
+CLIENT = """
+class Client:
+    host, limit = "10.0.0.7:9092", None
+    def fetch(self, reply):
+        while not reply.wait(600):
+            pass
+"""
+
+
+def test_an_unknown_library_is_named_and_its_inner_timeout_is_not_taken_for_the_calls(
+    simulate, tmp_path
+):
+    fetch = installed(tmp_path, "acme", CLIENT).Client().fetch
+    incident = alert_for(simulate(stall_after=10), fetch, lambda seen: seen.reason == "event")
+    assert incident.culprits[0].detail == "waits for an event, inside acme.Client.fetch"
+    assert incident.advice.endswith("a timeout among the options of acme")
+
+
+@pytest.mark.parametrize(
+    ("limit", "detail", "advice"),
+    [(None, "", "; set Client.limit"), (30, ", with a timeout of 30.0s", "")],
+)
+def test_a_plugin_can_add_a_library_to_the_table(simulate, tmp_path, limit, detail, advice):
+    class Plugin:
+        @stallwatch.hookimpl
+        def stallwatch_libraries(self):
+            paths = {"peer": "self.host", "timeout": ("timeout", "self.limit")}
+            return [Library("acme", "the broker", "check it", "set Client.limit", **paths)]
+
+    client = installed(tmp_path, "acme", CLIENT).Client()
+    client.limit = limit
+    dog = simulate(stall_after=10, plugins=[Plugin()])
+    incident = alert_for(dog, client.fetch, lambda seen: seen.reason == "acme")
+    [culprit] = incident.culprits
+    assert (culprit.blocked_on, culprit.peer) == ("socket", "10.0.0.7:9092")
+    assert (
+        culprit.detail == f"waits for the broker at {client.host}, inside acme.Client.fetch{detail}"
+    )
+    assert incident.advice == f"check it{advice}"
+
+
+def test_an_application_that_is_installed_gets_its_own_line(tmp_path):
+    folder = tmp_path / "site-packages"
+    (folder / "shop").mkdir(parents=True)
+    (folder / "acme.py").write_text("import queue\ndef get():\n    queue.Queue().get()")
+    (folder / "shop/stock.py").write_text("import acme\ndef count():\n    acme.get()")
+    (folder / "shop/__init__.py").write_text(
+        "from stallwatch import Watchdog\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from shop import stock\n"
+        "def main():\n"
+        "    with Watchdog(stall_after=1, on_stall='abort').run('r') as run:\n"
+        "        ThreadPoolExecutor().submit(run.step('s').call, stock.count).result()"
+    )
+    done = run_program(tmp_path, "import shop; shop.main()", env={"PYTHONPATH": str(folder)})
+    [culprit] = done.incidents[0]["culprits"]
+    assert culprit["where"].endswith("stock.py:3")
+    assert "inside acme.get" in culprit["detail"]
+
+
+async def test_a_task_that_blocks_its_loop_in_a_library_gets_the_line_that_awaits_it(
+    idle, tmp_path
+):
+    source = "import threading\nasync def fetch():\n    threading.Event().wait()"
+    fetch = installed(tmp_path, "acme", source).fetch
+
+    async def node(run):
+        await asyncio.gather(run.step("model").acall(fetch))  # here
+
+    with (
+        pytest.raises(StallError) as stopped,
+        idle(stall_after=1, on_stall="abort").run("r") as run,
+    ):
+        await node(run)
+    [culprit] = stopped.value.incident.culprits
+    assert culprit.where.endswith(f"test_diagnosis.py:{marked_line(node)}")
+    assert culprit.blocks_loop
+
+
+@pytest.mark.parametrize(
+    ("start", "advice"),
+    [
+        ("threading.Thread(target=upload).start()", "daemon=True"),
+        ("pool.submit(upload)", "every job of a thread pool"),
+    ],
+)
+def test_a_thread_that_holds_up_the_exit_is_tied_to_the_step_that_left_it(tmp_path, start, advice):
+    source = f"""
+        import concurrent.futures, stallwatch, threading
+        reported, pool = threading.Event(), concurrent.futures.ThreadPoolExecutor()
+        def upload():
+            reported.wait()
+        dog = stallwatch.Watchdog(stall_after=0.5, on_incident=lambda _: reported.set())
+        with dog.run("report") as run, run.step("publish"):
+            {start}
+    """
+    incident = run_program(tmp_path, source).incidents[0]
+    [culprit] = incident["culprits"]
+    assert (incident["kind"], culprit["path"][:2]) == ("exit_hang", ["report", "publish"])
+    assert culprit["where"] == "app.py:5"
+    assert culprit["detail"].endswith("the thread was started at app.py:8")
+    assert advice in incident["advice"]

@@ -11,7 +11,7 @@ import pytest
 from stallwatch import Recover, StallError, watched
 from stallwatch.detectors import inferred
 from stallwatch.tracking.calls import Call
-from support import run_program
+from support import run_program, until
 
 CROSSED = """
     import contextlib, stallwatch, threading
@@ -212,3 +212,138 @@ def test_a_semaphore_with_a_permit_that_a_timer_gives_back_is_no_deadlock(tmp_pa
     """
     done = run_program(tmp_path, source)
     assert (done.returncode, done.incidents) == (0, [])
+
+
+async def is_reported(dog, work):
+    """Whether a deadlock is reported while `work` waits."""
+    loop = asyncio.get_running_loop()
+    task = asyncio.create_task(dog.run("r").acall(work))
+    for _ in range(10):
+        await asyncio.sleep(0)
+    await loop.run_in_executor(None, dog.advance, 5)
+    for each in asyncio.all_tasks() - {asyncio.current_task()}:
+        each.cancel()
+    await asyncio.wait([task])
+    return bool(dog.opened)
+
+
+async def take(lock):
+    async with lock:
+        pass
+
+
+async def by_a_method(task):
+    asyncio.get_running_loop().call_later(600, task.cancel)
+
+
+async def by_a_closure(task):
+    asyncio.get_running_loop().call_later(600, lambda: task.cancel())
+
+
+async def by_a_task(task):
+    async def reap():
+        await asyncio.sleep(600)
+        task.cancel()
+
+    return asyncio.create_task(reap())
+
+
+async def by_a_thread(task):
+    timer = threading.Timer(600, asyncio.get_running_loop().call_soon_threadsafe, [task.cancel])
+    timer.start()
+    task.add_done_callback(lambda _: timer.cancel())
+
+
+async def by_nobody(task):
+    asyncio.get_running_loop().call_later(600, print)
+    return asyncio.create_task(asyncio.sleep(600))
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("cancel", [by_a_method, by_a_closure, by_a_task, by_a_thread, by_nobody])
+def test_a_cycle_is_no_deadlock_if_a_timer_will_cancel_a_member(simulate, cancel, loop):
+    async def work():
+        async with (lock := asyncio.Lock()):
+            task = asyncio.create_task(take(lock))
+            _kept = await cancel(task)
+            await task
+
+    assert pytest.importorskip(loop).run(is_reported(simulate(), work)) == (cancel is by_nobody)
+
+
+async def test_a_timeout_around_the_whole_run_does_not_excuse_a_deadlock(simulate):
+    async def work():
+        async with (lock := asyncio.Lock()):
+            await asyncio.create_task(take(lock))
+
+    dog = simulate()
+    task = asyncio.create_task(asyncio.wait_for(dog.run("r").acall(work), 600))
+    await asyncio.sleep(0.01)
+    await asyncio.to_thread(dog.advance, 5)
+    task.cancel()
+    await asyncio.wait([task])
+    assert [incident.kind for incident in dog.opened] == ["deadlock"]
+
+
+@pytest.mark.parametrize("kind", ["Semaphore", "BoundedSemaphore"])
+@pytest.mark.parametrize("hidden", [True, False])
+def test_a_semaphore_is_deadlocked_only_if_every_permit_is_in_sight(tmp_path, kind, hidden):
+    source = f"""
+        import asyncio, os
+        from support import Clock, Watched
+        limit = asyncio.{kind}(2)
+        async def stream():
+            async with limit:
+                yield
+        async def work():
+            paused = stream()
+            if {hidden}:
+                await anext(paused)
+            async with limit, limit, limit:
+                pass
+        async def main():
+            dog = Watched(clock=Clock())
+            task = asyncio.create_task(dog.run("r").acall(work))
+            await asyncio.sleep(0.01)
+            await asyncio.to_thread(dog.advance, 5)
+            print(len(dog.opened), flush=True)
+            os._exit(0)
+        asyncio.run(main())
+    """
+    assert run_program(tmp_path, source).stdout == f"{int(not hidden)}\n"
+
+
+def test_a_lock_that_a_caller_holds_is_found_without_source_and_in_any_file(simulate):
+    source = "def save():\n    with lock: pass\ndef update():\n    with lock: save()"
+    dog, names = simulate(), {"lock": threading.Lock(), "__name__": "app.blocks"}
+    exec(compile(source, "blocks.py", "exec"), names)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dog.run("r").call, names["update"])
+        try:
+            until(lambda: dog.advance(1) or dog.opened)
+        finally:
+            names["lock"].release()
+    [incident] = dog.opened
+    assert (incident.kind, incident.culprits[0].where) == ("deadlock", "blocks.py:2")
+    assert incident.culprits[0].detail.startswith("waits for a lock that it holds itself")
+
+
+async def test_a_reading_that_runs_out_of_time_proves_nothing(simulate):
+    async def work():
+        async with (lock := asyncio.Lock()):
+            await take(lock)
+
+    dog = simulate()
+    task = asyncio.create_task(dog.run("r").acall(work))
+    await asyncio.sleep(0)
+
+    def verdicts(allowance):
+        detector, found = inferred.InferredDeadlocks(), []
+        for _ in range(5):
+            dog.clock.now += 0.5
+            found += detector.detect(dog.engine.scene().of(list(dog.engine.runs), (), allowance))
+        return [each.kind for each in found if hasattr(each, "kind")]
+
+    assert await asyncio.to_thread(verdicts, -1) == []
+    assert "deadlock" in await asyncio.to_thread(verdicts, float("inf"))
+    task.cancel()
