@@ -1,3 +1,4 @@
+import gc
 import ssl
 
 import pytest
@@ -5,6 +6,14 @@ import trustme
 
 from support.http_clients import FLAVOURS, Sdk
 from support.http_server import Server
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    """With the frameworks loaded, one full collection takes longer than these tests' deadlines."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

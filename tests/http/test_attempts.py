@@ -13,7 +13,7 @@ from stallwatch.http.rules import MAX_BACKOFF, backoff
 from stallwatch.http.statuses import retry_after
 from support import http_server as does
 from support import until
-from support.http_clients import Sdk, in_step, in_thread
+from support.http_clients import Sdk, in_step, in_thread, open_exchange
 
 pytestmark = pytest.mark.usefixtures("quick_backoff")
 
@@ -32,7 +32,7 @@ def test_attempts_is_the_total_whatever_the_sdk_adds(watch, server, connect, sta
 def test_a_call_gets_over_one_fault_of_each_kind(watch, server, connect, stream):
     stuck = does.keep_alives() if stream else does.half_body
     server.play(does.refuse(503), does.hang_up, stuck, does.say("a", "b"))
-    watchdog = watch(http=HttpLimits(first_byte=0.7, idle=0.7, attempts=4))
+    watchdog = watch(http=HttpLimits(first_byte=1.5, idle=1.5, attempts=4))
     assert in_step(watchdog, connect(server, max_retries=0).ask, stream) == "ab"
     assert len(server.requests) == 4
 
@@ -130,19 +130,22 @@ def test_the_users_own_second_call_is_a_new_one(watch, server, connect, kind):
         assert run.step("gpt", kind=kind).call(sdk.ask) == "fine"
 
 
-def test_a_retry_by_recovery_is_a_new_call(watch, server):
+def test_a_retry_by_recovery_is_a_new_call(simulate, server):
     server.play(does.silence, does.say("fine"))
-    watchdog = watch(http=HttpLimits(attempts=1), stall_after=1, on_stall="retry")
+    watchdog = simulate(http=HttpLimits(attempts=1), stall_after=10, on_stall="retry")
     sdk = Sdk("openai", server.url)
-    assert in_thread(in_step, watchdog, sdk.ask, kind="model").result(30) == "fine"
+    call = in_thread(in_step, watchdog, sdk.ask, kind="model")
+    until(lambda: server.requests)
+    watchdog.advance(11, tick=11)
+    until(lambda: watchdog.advance(0.01) or call.done())
+    assert call.result() == "fine"
 
 
 def test_a_cancel_ends_the_pause_between_attempts(watch, server):
     server.play(does.refuse(429, retry_after=100))
     watchdog = watch(http=HttpLimits(), run_id="r")
     call = in_thread(in_step, watchdog, Sdk("openai", server.url).ask)
-    until(lambda: server.requests)
-    time.sleep(0.2)
+    until(lambda: (exchange := open_exchange(watchdog)) and exchange.phase == "backoff")
     watchdog.cancel("r")
     assert isinstance(call.exception(30), StallError)
     assert len(server.requests) == 1

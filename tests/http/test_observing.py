@@ -125,9 +125,9 @@ def test_a_fault_in_reading_a_chunk_does_not_reach_the_program(watch, server, mo
     assert in_step(watch(), Sdk("openai", server.url).ask, True) == "hello"
 
 
-def test_an_abort_ends_a_stream_with_an_error_and_no_further_request(watch, server, connect):
+def test_an_abort_ends_a_stream_with_an_error_and_no_further_request(simulate, server, connect):
     server.play(does.keep_alives("Well", chunked=False, beat=b""))
-    watchdog, sdk = watch(stall_after=1, on_stall="abort"), connect(server)
+    watchdog, sdk = simulate(stall_after=10, on_stall="abort"), connect(server)
 
     async def awaited():
         with watchdog.run("job") as run:
@@ -137,7 +137,9 @@ def test_an_abort_ends_a_stream_with_an_error_and_no_further_request(watch, serv
         call = in_thread(sdk.loop.run_until_complete, awaited())
     else:
         call = in_thread(in_step, watchdog, sdk.ask, True)
-    assert isinstance(call.exception(30), StallError)
+    until(lambda: "Well" in sdk.heard)
+    until(lambda: watchdog.advance(1, tick=1) or call.done())
+    assert isinstance(call.exception(), StallError)
     assert len(server.requests) == 1
 
 
@@ -152,10 +154,12 @@ def test_an_abort_frees_a_thread_that_is_still_connecting(watch, client):
     assert watchdog.having("escalated") == []
 
 
-def test_an_earlier_refusal_is_not_blamed_for_a_later_wait(watch, server, client):
+def test_an_earlier_refusal_is_not_blamed_for_a_later_wait(simulate, server, client):
     server.play(does.refuse(500))
-    watchdog, never = watch(stall_after=0.7), threading.Event()
+    watchdog, never = simulate(stall_after=10), threading.Event()
     in_thread(in_step, watchdog, lambda: (client.get(server.url), never.wait()))
+    until(lambda: never._cond._waiters)
+    watchdog.advance(11, tick=1)
     assert watchdog.wait_for().culprits[0].blocked_on == "event"
     never.set()
 

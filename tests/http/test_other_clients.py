@@ -1,8 +1,7 @@
 """aiohttp and urllib3, and the SDKs on top of them, get what httpx gets."""
 
 import asyncio
-import gc
-import socket
+import os
 import time
 
 import pytest
@@ -180,15 +179,11 @@ def test_urllib3s_own_retries_and_errors_are_as_ever(watch, server):
 def test_a_dropped_response_closes_its_socket_without_the_collector(watch, server):
     requests = pytest.importorskip("requests")
     server.play(does.keep_alives("Well", chunked=False))
-    gc.disable()
-    try:
-        response = in_step(watch(), requests.post, server.url, stream=True)
-        descriptor = response.raw.fileno()
-        del response
-        with pytest.raises(OSError, match="escriptor"):
-            socket.socket(fileno=descriptor)
-    finally:
-        gc.enable()
+    response = in_step(watch(), requests.post, server.url, stream=True)
+    descriptor = response.raw.fileno()
+    del response
+    with pytest.raises(OSError, match="escriptor"):
+        os.fstat(descriptor)
 
 
 def test_a_retry_through_a_proxy_goes_through_the_proxy_again(watch, tls_server):

@@ -40,10 +40,18 @@ def test_a_pause_ends_when_the_caller_goes_on(simulate, server, ask):
         assert len(watchdog.opened) == 1
 
 
-def test_the_sdks_own_pauses_are_no_stall(watch, server, connect):
-    pause = does.refuse(429, retry_after=1.2)
-    server.play(pause, does.say("fine"))
-    watchdog, sdk = watch(stall_after=0.9), connect(server)
+def test_the_sdks_own_pauses_are_no_stall(simulate, server, connect):
+    server.play(does.refuse(429, retry_after=0.5), does.say("fine"))
+    watchdog, sdk = simulate(stall_after=0.3), connect(server)
+    hooks = sdk.client._client.event_hooks["request"]
+
+    def before_each_try(request):
+        watchdog.advance(0.5 * len(server.requests))
+
+    async def awaited(request):
+        before_each_try(request)
+
+    hooks.append(awaited if sdk.loop else before_each_try)
     assert in_step(watchdog, sdk.ask) == "fine"
     assert watchdog.opened == []
 
