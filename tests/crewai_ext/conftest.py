@@ -1,9 +1,6 @@
-from contextlib import ExitStack
-
 import pytest
 
-from support import Watched
-from support.idle_time import WatchedWhileIdle
+from support.idle_time import watch  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,15 +21,3 @@ def pytest_itemcollected(item):
     item.add_marker(pytest.mark.filterwarnings("ignore:.*cannot be saved in a checkpoint"))
     # A signal can't end a test that hangs: CrewAI joins the stuck thread as the error passes.
     item.add_marker(pytest.mark.timeout(method="thread"))
-
-
-@pytest.fixture
-def watch():
-    """Unlike the common one, on a clock that stands still while the crew is busy."""
-    with ExitStack() as made:
-
-        def make(**options):
-            kind = Watched if "clock" in options else WatchedWhileIdle
-            return made.enter_context(kind(**options))
-
-        yield make
