@@ -158,6 +158,7 @@ def test_a_library_that_retries_on_a_timeout_sends_nothing_more(watch, tmp_path,
         server.accept()[0].close()
         with pytest.raises(BlockingIOError):
             server.accept()
+    until(lambda: "connect" not in vars(socket.socket))
 
 
 @pytest.mark.parametrize("way", ["with", "by hand", "logging"])

@@ -1,6 +1,7 @@
 """Which step a policy or a budget means, and what is done with it."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -96,6 +97,12 @@ def test_recover_makes_a_model_call_again_and_then_gives_its_caller_a_timeout(wa
     resolved = dog.wait_for("resolved")
     assert (calls, resolved.all_clear) == ([1, 1], True)
     assert resolved.actions[-1] == "raised a timeout from gpt"
+
+
+def test_a_model_call_in_a_with_block_ends_in_a_timeout_even_if_it_swallows_ours(watch):
+    with watch(stall_after=LIMIT, on_stall="recover").run("r") as run:  # noqa: SIM117
+        with pytest.raises(TimeoutError), run.step("gpt", kind="model"), suppress(Exception):
+            hang()
 
 
 def test_recover_answers_the_innermost_call_that_a_model_has_made(watch):

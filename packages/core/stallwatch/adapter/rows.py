@@ -63,6 +63,8 @@ class Tokens:
                     note_content(step, read(*args, **kwargs))
                 except Exception as error:
                     fault("reading a token", error)
+                if step.recovery is not None:
+                    step.heartbeat()  # a stream that is being stopped ends here
             return original(*args, **kwargs)  # a coroutine is handed back as it is
 
         return on_token

@@ -7,7 +7,6 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from stallwatch.cpython.frames import top_frames
 from stallwatch.cpython.threads import abandoned, holding_exit, start_thread
 from stallwatch.model.guard import guarded
 
@@ -63,7 +62,12 @@ def _release_after(thread: threading.Thread, successor: threading.Thread) -> Non
 
 def abandoned_count() -> int:
     """How many abandoned threads are still there."""
-    return len(top_frames().keys() & {thread.ident for thread in list(abandoned)})
+    return sum(thread in abandoned for thread in threading.enumerate())
+
+
+def readmit(ident: int | None) -> None:
+    """A thread of the user's own has come round after all."""
+    abandoned.difference_update(t for t in threading.enumerate() if t.ident == ident)
 
 
 def release(thread: Any) -> None:

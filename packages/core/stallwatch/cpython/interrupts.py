@@ -27,6 +27,8 @@ _set_async_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
 )
 
+_QUICK = 1e-5  # the interval at which threads switch while one is being followed
+
 # An object, the name of an attribute, and the value that this must have.
 Condition = tuple[object, str, object]
 
@@ -63,11 +65,12 @@ def sampling(thread: int, seconds: float) -> Iterator[Iterator[Place]]:
             sleep(1e-6)
 
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
+    sys.setswitchinterval(min(interval, _QUICK))
     try:
         yield places()
     finally:
-        sys.setswitchinterval(interval + 1e-7)  # it is cut to whole microseconds
+        if interval > _QUICK:  # or another thread is sampling too, and will put it back
+            sys.setswitchinterval(interval + 1e-7)  # it is cut to whole microseconds
 
 
 class _PromptLanding:

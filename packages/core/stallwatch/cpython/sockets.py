@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from stallwatch.cpython.patches import replaced
+
+class _Checked:
+    """It checks as the method is looked up, so that a call that hangs has no frame of ours."""
+
+    def __init__(self, kind: Any, name: str, check: Callable[[bool], None]) -> None:
+        self.kind, self.name, self._check = kind, name, check
+        self.method, self.is_inherited = getattr(kind, name), name not in vars(kind)
+
+    def __get__(self, sock: Any, owner: type | None = None) -> Any:
+        if sock is not None:
+            self._check(self.name == "connect")
+        return self.method.__get__(sock, owner)
 
 
 @contextmanager
 def checking_sockets(check: Callable[[bool], None]) -> Iterator[None]:
     """`check` is told whether the call connects, and refuses it by raising."""
-
-    def checked(method: Any, connects: bool) -> Any:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            check(connects)
-            return method(*args, **kwargs)
-
-        return call
-
-    places: list[tuple[Any, str]] = [(socket.socket, n) for n in ("connect", "send", "sendall")]
+    methods = [_Checked(socket.socket, name, check) for name in ("connect", "send", "sendall")]
     if ssl := sys.modules.get("ssl"):
-        places.append((ssl.SSLSocket, "send"))  # which its `sendall` calls
-    with ExitStack() as undo:
-        for kind, name in places:
-            method = checked(getattr(kind, name), name == "connect")
-            undo.enter_context(replaced(kind, name, method))
-        yield
+        methods.append(_Checked(ssl.SSLSocket, "send", check))  # which its `sendall` calls
+    for each in methods:
+        setattr(each.kind, each.name, each)
+    yield
+    for each in [each for each in methods if vars(each.kind).get(each.name) is each]:
+        if each.is_inherited:
+            delattr(each.kind, each.name)
+        else:
+            setattr(each.kind, each.name, each.method)

@@ -22,7 +22,7 @@ from stallwatch.recovery.stops import Status, Stop, is_aborted
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run
 
-MAX_ACTIONS = 50
+MAX_ACTIONS = 1000
 
 
 class Case:

@@ -22,7 +22,10 @@ def title(incident: IncidentFields) -> str:
         if incident.kind == "breaker":
             return f"Circuit breaker closed{after}"
         if incident.stopped:
-            return f'Run stopped{after}: "{incident.run}" was aborted for its {noun(incident)}'
+            why = (
+                "cancelled" if incident.kind == "cancelled" else f"aborted for its {noun(incident)}"
+            )
+            return f'Run stopped{after}: "{incident.run}" was {why}'
         return f'Resolved{after}: the {noun(incident)} in "{incident.run}"'
     if incident.recovery_failed:
         if incident.kind == "cancelled":

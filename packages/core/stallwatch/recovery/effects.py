@@ -27,6 +27,8 @@ def forbid_retry(step: Step) -> None:
 
 def note_end(policies: Policies, step: Step) -> None:
     """On the step's own thread, as it closes."""
+    if step.recovery is None and step.kind != "tool" and not policies.table:
+        return
     state = None if step.recovery is None else state_of(step)
     # Being stopped for a retry of a step around it is no end: the user has asked for that retry.
     is_redone = state and state.interrupted and state.stop and state.stop.plan is Plan.RETRY

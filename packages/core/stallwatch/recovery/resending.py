@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import weakref
 from itertools import takewhile
 from types import FrameType
 
@@ -20,7 +19,7 @@ from stallwatch.model.errors import StepTimeout
 from stallwatch.recovery.interrupts import Interrupts
 
 # The outermost frame of each such call, for as long as its step is being stopped.
-_calls: weakref.WeakKeyDictionary[Interrupts, FrameType] = weakref.WeakKeyDictionary()
+_calls: dict[Interrupts, FrameType] = {}
 
 
 def forbid(interrupts: Interrupts, frames: list[FrameType]) -> None:
@@ -28,7 +27,12 @@ def forbid(interrupts: Interrupts, frames: list[FrameType]) -> None:
     library = list(takewhile(lambda f: not is_users(f) and not is_ours(f), reversed(frames)))
     if library:
         _calls[interrupts] = library[-1]
-        _checking.hold(interrupts.step.run.host)
+        _checking.hold(interrupts)
+
+
+def allow(interrupts: Interrupts) -> None:
+    if _calls.pop(interrupts, None) is not None:
+        _checking.release(interrupts)
 
 
 def _check(connects: bool) -> None:
@@ -36,7 +40,7 @@ def _check(connects: bool) -> None:
         return
     # On an event loop a failed send would close a transport, which other tasks may be using.
     if connects or asyncio._get_running_loop() is None:
-        calls = [_calls.get(each()) for each in _calls.keyrefs() if each()]  # type: ignore[arg-type]
+        calls = list(_calls.values())
         if any(frame in calls for frame in stack_of(sys._getframe())):
             raise StepTimeout
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from math import inf
 
+from stallwatch.cpython.abandoning import readmit
 from stallwatch.cpython.greenlets import is_greenlet
 from stallwatch.model.guard import guarded
-from stallwatch.recovery import abandoning, tasks, threads
+from stallwatch.recovery import abandoning, resending, tasks, threads
 from stallwatch.recovery.interrupts import Interrupts
 from stallwatch.recovery.stops import CLEAN_UP, Plan, Stage, Status, Stop, state_of
 from stallwatch.recovery.workers import threads_among, workers_of
@@ -34,18 +35,17 @@ class _Progress:
 class Stopper:
     def __init__(self) -> None:
         self.stops: dict[Stop, dict[Step, _Progress]] = {}
-        self._beyond_reach: set[Step] = set()
+        self._beyond_reach: dict[Step, int | None] = {}  # with the thread that each is stuck on
 
     @property
     def failed(self) -> int:
         """How many steps are still open although all has been tried."""
-        return sum(not step.closed for step in list(self._beyond_reach))
+        return len(self._beyond_reach)
 
     def add(self, stop: Stop) -> None:
         self.stops.setdefault(stop, {})
 
     def advance(self, look: Look) -> None:
-        self._beyond_reach = {step for step in self._beyond_reach if not step.closed}
         for stop in list(self.stops):
             going = False
             with guarded("stopping a step"):
@@ -53,7 +53,11 @@ class Stopper:
             if stop.successor is not None:
                 self.add(stop.successor)
             if not going:
-                del self.stops[stop]
+                for progress in self.stops.pop(stop).values():
+                    for interrupts in progress.interrupts.values():
+                        resending.allow(interrupts)
+        for step in [step for step in self._beyond_reach if step.closed or not step.stopping]:
+            readmit(self._beyond_reach.pop(step))
 
     def _advance(self, stop: Stop, look: Look) -> bool:
         if stop.withdraw_if_needless():
@@ -93,7 +97,7 @@ class Stopper:
         if sighting.thread is not None:
             if not threads.interrupt(interrupts, sighting, look):
                 if not abandoning.abandon(interrupts, sighting, look):
-                    self._beyond_reach.add(step)
+                    self._beyond_reach[step] = sighting.thread
                 interrupts.due = look.now + CLEAN_UP
         elif not interrupts.are_used_up:
             send = tasks.throw if is_greenlet(sighting.actor) else tasks.cancel
@@ -102,7 +106,7 @@ class Stopper:
             interrupts.due = inf
             why = "it ignores cancellation" if step.interrupted else "its event loop is blocked"
             stop.case.escalate(f"{label(step.name, step.agent)} is still running: {why}.")
-            self._beyond_reach.add(step)
+            self._beyond_reach[step] = None
             if step is not step.run and stop.plan is Plan.ABORT:
                 abandoning.let_go(step)
 

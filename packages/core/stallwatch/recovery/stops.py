@@ -172,7 +172,7 @@ class Stop:
             assert step.job is not None
             return step.job
         if self.plan is Plan.TIME_OUT:
-            return self._raise_timeout, (), {}
+            return self.raise_timeout, (), {}
         if self.plan is Plan.TELL:
             return replacements.note(step, incident, awaited=awaited)
         assert self.fallback is not None
@@ -192,7 +192,7 @@ class Stop:
             state.leave_stop()
         run.look_by(self.answered_at + run.settle)
 
-    def _raise_timeout(self) -> NoReturn:
+    def raise_timeout(self) -> NoReturn:
         if (around := self.target.parent) is not None:
             state_of(around).timed_out = self
         raise self.error(self.target, timeout=True) from None
@@ -291,6 +291,8 @@ class StepState:
             raise stop.abort_instead().error_out_of(step) from None
         job = stop.replacement(awaited=awaited)
         stop.restart(step)
+        if stop.plan is Plan.TIME_OUT:  # here, since a `with` block runs no job
+            stop.raise_timeout()
         return job
 
     def _give_up_around(self, step: Step, timed_out: Stop) -> None:

@@ -439,7 +439,6 @@ class Step:
         self.close(error)
 
     order = property(lambda self: self.stopping or None)
-    retryable = property(lambda self: True, lambda self, value: None)
 
     @property
     def stopping(self) -> bool:
