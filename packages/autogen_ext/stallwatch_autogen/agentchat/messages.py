@@ -13,7 +13,7 @@ from contextvars import Context, ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
-from stallwatch.adapter import CURRENT, Call, DetachedStep, Mark, OpenEndedRun, Step, is_stopped
+from stallwatch.adapter import CURRENT, Call, DetachedStep, Mark, OpenEndedRun, Step
 from stallwatch_autogen.agentchat.base import adapter, deliveries_of, dispatcher_of
 
 SENDING: ContextVar[Message | None] = ContextVar("stallwatch_sending", default=None)
@@ -135,19 +135,17 @@ class Message(Call):
 
     def take(self) -> bool:
         """The runtime has taken it off the queue. False if it turns out to be unwatched."""
-        self.taken = True
-        if (parent := self.parent) is not None:
-            if not parent.run.closed or is_stopped(parent.run) or self.team is not None:
-                return True
+        if (parent := self.parent) and parent.run.closed and not (parent.run.stopped or self.team):
             self.finish()  # its run has ended meanwhile
-            self.mark, self.generation = adapter.mark_for(self.mark), 0
-        if self.mark is not None:
+            self.parent, self.mark, self.generation = None, adapter.mark_for(self.mark), 0
+        if self.parent is None and self.mark is not None:
             self.open_run_without_caller()
-        return self.mark is not None
+        self.taken, self.content = True, None  # an idle dispatcher's context keeps this object
+        return self.parent is not None
 
     def finish(self) -> None:
         """It is answered, delivered to all, dropped, or given up on by its sender."""
-        holding, self.holding, self.sends = self.holding, None, None
+        holding, self.holding, self.sends, self.future = self.holding, None, None, None
         if holding is not None:
             holding.release()
 
