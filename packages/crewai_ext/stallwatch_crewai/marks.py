@@ -41,6 +41,7 @@ class StallwatchStepCallback(Mark):
             raise TypeError(f"then: expected a callable, got {type(then).__name__}")
         super().__init__(watchdog, run_id)
         self.then = then
+        self.__qualname__ = "<lambda>"  # so that a checkpoint drops it, rather than failing
 
     def __call__(self, output: Any) -> object:
         return None if self.then is None else self.then(output)
@@ -107,11 +108,9 @@ def without_our_callback(setup_agents: Callable[..., Any]) -> Callable[..., Any]
     )
 
 
-def without_warning(to_string: Callable[..., Any]) -> Callable[..., Any]:
+def without_warning(check: Callable[..., Any]) -> Callable[..., Any]:
     """CrewAI warns of each callback that a checkpoint would drop. A bare marker needs no warning.
 
-    The serializer holds the original function, so the checkpoint itself is unchanged.
+    Both of its checks pass on an empty text. The serializer holds the original function.
     """
-    return lambda fn: (
-        "" if isinstance(fn, StallwatchStepCallback) and fn.then is None else to_string(fn)
-    )
+    return lambda fn: "" if isinstance(fn, StallwatchStepCallback) and not fn.then else check(fn)

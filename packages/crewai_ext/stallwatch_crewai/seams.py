@@ -118,6 +118,7 @@ adapter.add(
         "keeping our callback off a crew's agents, and out of its warnings": {
             "crewai.crews.utils:setup_agents": marks.without_our_callback,
             "crewai.types.callback:callable_to_string": marks.without_warning,
+            "?crewai.types.callback:_is_non_roundtrippable": marks.without_warning,
         },
         "comparing values": {
             values.MethodInput: Compared(values.method_input),
