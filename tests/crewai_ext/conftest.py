@@ -18,6 +18,6 @@ def crewai_keeps_its_files_in_a_temporary_folder(tmp_path, monkeypatch):
 def pytest_itemcollected(item):
     """CrewAI warns of its own deprecated fields as it reads them, and of these tests' closures."""
     item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai"))
-    item.add_marker(pytest.mark.filterwarnings("ignore:.*cannot be saved in a checkpoint"))
+    item.add_marker(pytest.mark.filterwarnings("ignore:.*callbacks? cannot be .*checkpoint"))
     # A signal can't end a test that hangs: CrewAI joins the stuck thread as the error passes.
     item.add_marker(pytest.mark.timeout(method="thread"))

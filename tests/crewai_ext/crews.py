@@ -64,12 +64,14 @@ def asking_for(*calls, native=True):
     return scripted(lambda results: ", ".join(results) if results else list(calls), native)
 
 
-def tool_of(name, fn, **options):
+def tool_of(name, fn, cached=False, **options):
     def run(key: str) -> str:
         """Do the work."""
         return fn(key)
 
-    return tool(name, **options)(run)
+    made = tool(name, **options)(run)
+    made.cache_function = lambda *_: cached  # the first releases cache by default
+    return made
 
 
 def agent_of(llm, role="Clerk", **options):

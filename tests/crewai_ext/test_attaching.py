@@ -63,7 +63,7 @@ def test_a_chained_callback_sees_what_it_would_alone(watch, on, is_async):
         crew_of(None, agent, **(given if on == "crew" else {})).kickoff()
         return seen
 
-    with pytest.warns(UserWarning, match="cannot be saved in a checkpoint"):
+    with pytest.warns(UserWarning, match="callbacks? cannot be .*checkpoint"):
         chained = steps_seen(lambda own: StallwatchStepCallback(watch(), then=own))
     assert chained == steps_seen(lambda own: own) != []
 

@@ -272,8 +272,7 @@ def test_async_tasks_are_counted_as_branches_and_tasks_in_a_row_are_not(watch):
         for number, hang in enumerate(hangs)
     ]
     watchdog, last = watch(budgets={"fetch": 2}, on_stall="retry"), Flaky()
-    work = agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last")
-    crew = crew_of(watchdog, *work, cache=False)
+    crew = crew_of(watchdog, agent_of(saying("go"), "First"), *tasks, clerk(last, role="Last"))
     assert crew.kickoff().raw == "42"
     assert [hang.calls for hang in hangs] == [1, 2, 1, 2, 1]
     assert (watchdog.opened[0].branches, watchdog.opened[-1].branches) == (5, 1)
@@ -382,7 +381,7 @@ def test_a_crew_inside_the_users_own_run_is_aborted_with_it(watch):
 @both_protocols
 def test_two_tools_in_turn_are_a_livelock_and_are_stopped(watch, native, cache):
     llm = scripted(lambda results: [(("read", "seek")[len(results) % 2], {"key": "a"})], native)
-    agent = agent_of(llm, tools=[tool_of("read", str), tool_of("seek", str)], max_iter=40)
+    agent = agent_of(llm, tools=[tool_of(n, str, cache) for n in ("read", "seek")], max_iter=40)
     incident = stall_of(crew_of(watch(on_stall="abort"), agent, cache=cache).kickoff)
     assert (incident.kind, sorted(incident.cycle)) == ("livelock", ["read", "seek"])
 

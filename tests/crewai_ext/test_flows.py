@@ -49,6 +49,8 @@ def fan_out(fetch, other):
 
 
 def _streamed(flow):
+    if not hasattr(flow, "stream_events"):
+        pytest.skip("this CrewAI has no stream_events")
     stream = flow.stream_events()
     list(stream)
     return stream.result

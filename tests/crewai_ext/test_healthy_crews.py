@@ -138,6 +138,7 @@ def test_a_guardrails_own_retries(watchdog):
     assert len(fetched) == 8
 
 
+@needs("hooks.dispatch")  # in the first releases, any feedback raises an AttributeError
 @pytest.mark.parametrize("kickoff", ["kickoff", "akickoff"])
 def test_a_slow_person_who_keeps_giving_the_same_feedback(watchdog, monkeypatch, kickoff):
     answers = ["shorter"] * 7 + [""]

@@ -46,7 +46,10 @@ class Records(list):
     def search(self, *args, **kwargs):
         return []
 
-    list_scopes = list_categories = search
+    list_scopes = search
+
+    def list_categories(self, **kwargs):
+        return {}
 
 
 def memory_of(save=str, recall=str, think=str):

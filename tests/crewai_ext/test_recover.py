@@ -65,7 +65,7 @@ def test_the_other_calls_of_a_reply_keep_their_results(watchdog, kind):
 @needs("tools.tool_failure")
 def test_a_note_is_not_cached_as_the_tools_result(watchdog):
     llm = scripted(lambda got: [("fetch", {"key": "a"})] if len(got) < 2 else got[-1])
-    agent = agent_of(llm, tools=[tool_of("fetch", Flaky())])
+    agent = agent_of(llm, tools=[tool_of("fetch", Flaky(), cached=True)])
     assert crew_of(watchdog, agent, cache=True).kickoff().raw == "42"
 
 
