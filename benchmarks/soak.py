@@ -1,6 +1,6 @@
 """The soak: 10,000 healthy runs, and then 1,000 hangs among 2,000 more, with every core busy.
 
-uv run python benchmarks/soak.py [--scale 0.1] [--seed 1]
+uv run python benchmarks/soak.py [--scale 0.1] [--seed 1] [--on-stall retry]
 """
 
 import argparse
@@ -33,6 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--on-stall", choices=["recover", "retry"], default="recover")
     options = parser.parse_args()
     os.environ.update(OFFLINE)
     from support.soak import soak
@@ -47,7 +48,14 @@ def main():
             int(hangs * options.scale),
             time.time(),
         )
-        found = soak(healthy, hangs, seed=options.seed, stall_after=10, threads=threads)
+        found = soak(
+            healthy,
+            hangs,
+            seed=options.seed,
+            stall_after=10,
+            threads=threads,
+            on_stall=options.on_stall,
+        )
         took = time.time() - start
         print(
             *found,

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, TypedDict
@@ -20,16 +21,24 @@ from autogen_core.models import CreateResult, ModelInfo, RequestUsage
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from crewai.flow.flow import Flow, listen, or_, router, start
 from crewai.tools import tool
+from langchain.agents import create_agent
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
 
 import stallwatch_autogen
 import stallwatch_crewai
+from stallwatch import StallError
 from stallwatch.adapter import current
 from support import Watched, graphs
 
-SHAPES = 1000
+SHAPES, NOTE = 1000, "[stallwatch]"
 CONTENDED = threading.Lock()
+POOL_SIZE, CONNECTIONS = 1000, queue.Queue()
+for number in range(POOL_SIZE):
+    CONNECTIONS.put(number)
 
 
 def silent_socket():
@@ -54,37 +63,56 @@ ASYNC_HANGS = [
 
 
 class Job:
-    """One program's dice and work. If it is to hang, one piece of the work hangs once."""
+    """One program's dice and work. If it is to hang, one piece of the work hangs once.
+
+    Each piece has an effect, and holds a lock and a pooled connection meanwhile. In a program with
+    a model, the hang may be in the model's call before that piece instead.
+    """
 
     def __init__(self, shape, watchdog=None, hang=False):
         self.dice, self.watchdog = random.Random(shape), watchdog
         self.size = self.dice.randint(2, 5)
-        self.stuck_piece = (
-            self.dice.randrange(self.size) if hang else self.dice.randrange(self.size) + 99
-        )
-        self.style = self.dice.randrange(60)
-        self.stuck_run = None
-        self.started = []
+        self.stuck_piece = self.dice.randrange(self.size) + (0 if hang else 99)
+        self.style, self.model_may_hang = self.dice.randrange(60), self.dice.random() < 0.4
+        self.stuck_run = self.stuck_in = None
+        self.effects, self.locks = [], [threading.Lock() for _ in range(self.size)]
 
-    def _hangs(self, piece):
-        self.started.append(piece)
+    def _hangs(self, piece, where):
         if piece == self.stuck_piece and self.stuck_run is None:
-            self.stuck_run = current().run.id
+            self.stuck_run, self.stuck_in = current().run.id, where
             return True
         return False
 
-    def work(self, piece):
-        if self._hangs(piece):
+    @contextmanager
+    def _doing(self, piece):
+        connection = CONNECTIONS.get()
+        try:
+            with self.locks[piece]:
+                self.effects.append(piece)
+                yield
+        except Exception:  # as many pools do, it cleans up after ordinary errors only
+            CONNECTIONS.put(connection)
+            raise
+        CONNECTIONS.put(connection)
+
+    def think(self, piece):
+        if self.model_may_hang and self._hangs(piece, "model"):
             HANGS[self.style % len(HANGS)]()
-        with CONTENDED:
-            total = sum(range(100 * piece))
-        time.sleep(self.style % 3 * 0.002)
+
+    def work(self, piece, where="node"):
+        with self._doing(piece):
+            if self._hangs(piece, where):
+                HANGS[self.style % len(HANGS)]()
+            with CONTENDED:
+                total = sum(range(100 * piece))
+            time.sleep(self.style % 3 * 0.002)
         return total
 
     async def async_work(self, piece):
-        if self._hangs(piece):
-            await ASYNC_HANGS[self.style % len(ASYNC_HANGS)]()
-        await asyncio.sleep(self.style % 3 * 0.002)
+        with self._doing(piece):
+            if self._hangs(piece, "node"):
+                await ASYNC_HANGS[self.style % len(ASYNC_HANGS)]()
+            await asyncio.sleep(self.style % 3 * 0.002)
         return sum(range(100 * piece))
 
 
@@ -116,6 +144,33 @@ def graph_program(job):
     return graphs.run(
         graph, {"totals": []}, graphs.config(job.watchdog) if job.watchdog else {}, mode
     )
+
+
+def agent_program(job):
+    def work(piece: int) -> int:
+        """Does a piece of the work."""
+        return job.work(piece, "tool")
+
+    class Model(BaseChatModel):
+        @property
+        def _llm_type(self):
+            return "scripted"
+
+        def bind_tools(self, tools, **options):
+            return self
+
+        def _generate(self, messages, *args, **kwargs):
+            job.think(done := sum(message.type == "tool" for message in messages))
+            calls = [{"name": "work", "args": {"piece": done}, "id": str(done)}]
+            reply = AIMessage("", tool_calls=calls) if done < job.size else AIMessage("done")
+            return ChatResult(generations=[ChatGeneration(message=reply)])
+
+    options, mode = (
+        graphs.config(job.watchdog) if job.watchdog else {},
+        job.dice.choice(graphs.MODES),
+    )
+    state = graphs.run(create_agent(Model(), [work]), {"messages": "go"}, options, mode)
+    return [message.content for message in state["messages"]]
 
 
 @dataclass
@@ -155,7 +210,7 @@ def runtime_program(job):
 def team_program(job):
     def work(piece: int) -> int:
         """Does a piece of the work."""
-        return job.work(piece)
+        return job.work(piece, "tool")
 
     def agent(piece):
         call = core.FunctionCall(str(piece), f'{{"piece": {piece}}}', "work")
@@ -183,14 +238,15 @@ def crew_program(job):
     @tool
     def work(piece: int) -> str:
         """Does a piece of the work."""
-        return f"total={job.work(piece)}"
+        return f"total={job.work(piece, 'tool')}"
 
     class Model(crewai.BaseLLM):
         def call(self, messages, *args, **kwargs):
-            done = str(messages).count("Observation: total=")
+            told = str(messages).count("Observation: [stallwatch]")
+            job.think(done := str(messages).count("Observation: total=") + told)
             if done < job.size:
                 return f'Thought: next\nAction: work\nAction Input: {{"piece": {done}}}'
-            return f"Final Answer: {done}"
+            return f"Final Answer: {done}{NOTE * told}"
 
     agent = crewai.Agent(role="Worker", goal="g", backstory="b", llm=Model(model="m"), tools=[work])
     task = crewai.Task(description="d", expected_output="e", agent=agent)
@@ -218,7 +274,8 @@ def flow_program(job):
 
 
 PROGRAMS = [
-    *[graph_program] * 4,
+    *[graph_program] * 3,
+    *[agent_program] * 2,
     *[runtime_program] * 2,
     *[team_program] * 2,
     crew_program,
@@ -228,7 +285,10 @@ PROGRAMS = [
 
 def play(shape, watchdog=None, hang=False):
     job = Job(shape, watchdog, hang)
-    return PROGRAMS[shape % len(PROGRAMS)](job), job
+    try:
+        return PROGRAMS[shape % len(PROGRAMS)](job), job
+    except StallError as error:
+        return error, job
 
 
 @cache
@@ -236,14 +296,28 @@ def unwatched(shape):
     return play(shape)[0]
 
 
-def soak(healthy, hangs, *, seed, stall_after, threads, **options):
+def is_right(result, job, healthy_result, policy):
+    """Whether a program has ended as its policy promises, and has had each effect that often."""
+    pieces, effects = list(range(job.size)), sorted(job.effects)
+    if any(lock.locked() for lock in job.locks):
+        return False
+    if job.stuck_in in (None, "model"):
+        return result == healthy_result and effects == pieces
+    if policy == "retry":
+        return result == healthy_result and effects == sorted([*pieces, job.stuck_piece])
+    if job.stuck_in == "tool":
+        return NOTE in str(result) and not isinstance(result, StallError) and effects == pieces
+    return isinstance(result, StallError) and len(set(effects)) == len(effects)
+
+
+def soak(healthy, hangs, *, seed, stall_after, threads, on_stall="recover", **options):
     """Returns what went wrong, as lines."""
     dice = random.Random(seed)
     plan = [(dice.randrange(SHAPES), number < hangs) for number in range(healthy + hangs)]
     dice.shuffle(plan)
     expected = {shape: unwatched(shape) for shape, _ in plan}
     with (
-        Watched(stall_after=stall_after, on_stall="retry", **options) as watchdog,
+        Watched(stall_after=stall_after, on_stall=on_stall, **options) as watchdog,
         ThreadPoolExecutor(threads) as pool,
     ):
         jobs = [pool.submit(play, shape, watchdog, hang) for shape, hang in plan]
@@ -254,12 +328,15 @@ def soak(healthy, hangs, *, seed, stall_after, threads, **options):
                 continue
             result, job = future.result()
             stuck += [job.stuck_run] * hang
-            if result != expected[shape] or len(job.started) != job.size + hang:
-                wrong.append(f"shape {shape} gave {result!r} after starting {job.started}")
+            if not is_right(result, job, expected[shape], on_stall):
+                wrong.append(f"shape {shape} gave {result!r} after the effects {job.effects}")
         for status in ("open", "resolved"):
             reported = [incident.run_id for incident in watchdog.having(status)]
             if sorted(reported) != sorted(stuck):
                 wrong.append(f"{len(stuck)} hangs, but {len(reported)} incidents were {status}")
         wrong += [f"false alarm: {each}" for each in watchdog.opened if each.run_id not in stuck]
         wrong += [f"escalated: {each}" for each in watchdog.having("escalated")]
+        if lost := POOL_SIZE - CONNECTIONS.qsize():
+            wrong.append(f"{lost} pooled connections were lost")
+        wrong += ["the shared lock was left held"] * CONTENDED.locked()
         return wrong + [f"left open: {run}" for run in watchdog.engine.runs]
