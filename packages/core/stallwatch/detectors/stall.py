@@ -62,6 +62,12 @@ def _deadlines(scene: Scene, run: Run) -> tuple[dict[Step, float], float]:
         )
         if not step.reported and not step.stopping and excused < inf and not remote:
             silent[step] = alive + (budget or settings.silent_after)
+    for loop in () if run.paged else run.loops:
+        # Each lap starts its steps' budgets again, so the loop as a whole needs a limit.
+        own = (settings.budgets.get(name, 0.0) for _, name in list(loop.members))
+        limit = max(settings.stall_after, allowances(loop.scope, settings)[1] or 0.0, *own)
+        if loop.last >= run.moved + limit and loop.is_going(scene.now):
+            stalled = min(stalled, loop.last)
     return silent, stalled
 
 

@@ -20,6 +20,7 @@ from stallwatch.tracking.sketches import (
     WINDOW,
     Outcome,
     Sketch,
+    is_courtesy,
     outcome_of,
     sketch_input,
     sketch_result,
@@ -33,6 +34,7 @@ GROWTH = 8  # characters; ids and times vary in length by less
 # In characters: what a run earns, what a sketch costs besides its text, and what can be saved up.
 PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 100_000, 16, 200, 4 * WINDOW
 
+_COURTESY = hash("all thanks are one reply")
 _NO_WORDS: frozenset[int] = frozenset()
 
 
@@ -150,6 +152,8 @@ class Memory:
         seen.update((both, lap.call, lap.result))
         if not same_call and not lap.asked and not lap.reply:
             return NEWS
+        if lap.reply and type(lap.output) is str and is_courtesy(lap.output):
+            return REPEAT if self.has_seen(_COURTESY) else NEWS
         suspect = looping or same_result or (same_call and not lap.reply)
         if not lap.can_sketch(allowance, suspect):
             return REPEAT if same_result and lap.reply else NEWS

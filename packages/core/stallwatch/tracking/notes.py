@@ -11,7 +11,7 @@ from typing import Any
 
 from stallwatch.model.names import plain
 from stallwatch.tracking.loops import Kind, Loop, Shape
-from stallwatch.tracking.repeats import Tracked
+from stallwatch.tracking.scopes import Tracked
 
 MAX_NOTES = 5  # loops of one run
 

@@ -20,6 +20,11 @@ MAX_VALUES = 1000
 SHORT = 400  # up to this length, a result can be a receipt, a status or an error
 
 _TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
+_SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
+_COURTESY = re.compile(
+    r"thank|welcome|pleasure|glad|happy|appreciate|bye|cheers|take care|have a|let me know"
+    r"|feel free|reach out|any ?time|likewise|you too|good luck|all the best|great working"
+)
 _ID_OR_TIME = re.compile(
     r"""  (?=.*[a-z]) [\w:.-]{8,}          # letters and digits mixed, as in a UUID or an ISO time
         | (?=.*[a-f]) [\da-f]{6,}
@@ -87,6 +92,13 @@ def outcome_of(text: str, *, failed: bool) -> Outcome:
     return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
 
 
+def is_courtesy(text: str) -> bool:
+    """Whether a reply is nothing but thanks and goodbyes, which models can word without end."""
+    sentences = [each for each in _SENTENCE_END.split(text[: SHORT + 1].lower()) if each.strip()]
+    plain = (len(s) < 80 and _COURTESY.search(s) and not re.search(r"[\d:]", s) for s in sentences)
+    return 0 < len(text) <= SHORT and all(plain)
+
+
 def text_of(value: object) -> str | None:
     """A bounded part of a value as text, or None if it holds what can't be read."""
     values = _values(value, keys=True)
@@ -95,7 +107,8 @@ def text_of(value: object) -> str | None:
 
 def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
     """Ids, times and the words of the input, which many results echo, are left out."""
-    tokens = _TOKEN.findall(text.lower())
+    # Pairs are taken within sentences, whose order is no news.
+    tokens = _TOKEN.findall(_SENTENCE_END.sub(" _ ", text.lower()))
     kept, numbers, ids = [], [], []
     for before, token, after in zip(chain([""], tokens), tokens, [*tokens[1:], ""], strict=False):
         if hash(token) in echoed:
@@ -110,7 +123,7 @@ def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
     echoes = len(kept) + len(numbers) + len(ids) < len(tokens)
     if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
         numbers += ids
-    pairs = frozenset(map(hash, pairwise(kept)))
+    pairs = frozenset([hash(pair) for pair in pairwise(kept) if "_" not in pair])
     return Sketch(words, pairs, hash(tuple(sorted(numbers))), echoes)
 
 

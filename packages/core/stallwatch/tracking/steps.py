@@ -30,6 +30,7 @@ from stallwatch.tracking.calls import Call, Framework
 from stallwatch.tracking.io import Activity
 from stallwatch.tracking.loops import Loop
 from stallwatch.tracking.notes import note_for
+from stallwatch.tracking.scopes import Repeats
 from stallwatch.tracking.usage import Usage
 
 T = TypeVar("T")
@@ -173,7 +174,7 @@ class Step:
         self.context: Context | None = None
         self.pauses = 0
         self.excused = -inf
-        self.repeats: repeats.Repeats | None = None
+        self.repeats: Repeats | None = None
         self.job: Job | None = None
         self.recovery: Recovery | None = None
         self.case: OpenCase | None = None
@@ -704,6 +705,7 @@ class Run(Step):
         for step in [step for step in list(self.steps) if not step.reported]:
             step.alive = min(step.alive + seconds, now)
             step.started = min(step.started + seconds, now)
+            repeats.discount(step, seconds, now)
             if step.excused < now:
                 step.excused = min(step.excused + seconds, now)
 

@@ -1,0 +1,165 @@
+"""Judges an agent by its tool calls and its replies.
+
+- A tool's result or a model's reply is judged in every scope around it, since a loop can go round
+  inside one agent or between several.
+- A reply that asks for tools is judged by those calls. While they repeat, other steps between them
+  are housekeeping, and no news. A prompt that shows the model something new is.
+- What goes on inside a tool can be news outside it, but never a repeat.
+"""
+
+from __future__ import annotations
+
+import re
+from math import inf
+from typing import Any
+
+from stallwatch.tracking import prompts
+from stallwatch.tracking.fingerprint import fingerprint, unique
+from stallwatch.tracking.loops import Kind, Loop, Shape
+from stallwatch.tracking.news import NEWS, REPEAT, Lap
+from stallwatch.tracking.scopes import (
+    Repeats,
+    Tracked,
+    allowance_of,
+    end_loop,
+    given_to,
+    memory_of,
+    note_child,
+    note_pace,
+    note_repeat,
+    of,
+)
+
+MAX_SCOPES = 8  # around one call
+MAX_STALE = 1000
+ASIDES = 2  # new replies that may come between two repeated tool calls, as from a summariser
+
+_THINKS = re.compile(r"think|reflect", re.IGNORECASE)
+
+Scopes = list[tuple[Tracked, Repeats, Tracked | None]]
+
+
+def scopes_of(step: Tracked, parent: Tracked, nearest: Repeats) -> Scopes:
+    """Each step around a call, with the child that the call is in: None beyond a tool."""
+    found: Scopes = [(parent, nearest, step)]
+    child: Tracked | None = parent
+    while (around := parent.parent) is not None and len(found) < MAX_SCOPES:
+        child = None if child is None or parent.kind == "tool" else parent
+        found.append((around, around.repeats or of(around), child))
+        parent = around
+    return found
+
+
+def note_tool(step: Tracked, own: Repeats | None, scopes: Scopes, now: float) -> None:
+    nearest, asked = scopes[0][1], False
+    for _, scope, child in scopes:
+        if child is not None:
+            scope.unanswered = False
+            if scope.asked:
+                scope.asked -= 1
+                asked = True
+            elif scope.has_model and step.origin is not None and step.origin.answers_model:
+                asked = True  # as a block of code in a reply is
+    silent = step.input is None and step.output is None and not asked and not (own and own.inside)
+    given = unique() if silent else given_to(step, own)
+    lap = Lap(step.name, step.agent, given, step.input, step.output, now)
+    lap.asked, lap.failed = asked, step.failed
+    last_end = nearest.last_end
+    _judge(step, lap, scopes)
+    if not asked and nearest.loop is None:
+        note_pace(nearest, now - last_end)
+
+
+def _judge(step: Tracked, lap: Lap, scopes: Scopes) -> None:
+    allowance = scopes[-1][1].allowance or allowance_of(step)
+    for around, scope, child in scopes:
+        loop, scope.since_call = scope.loop, 0
+        verdict = (scope.memory or memory_of(scope)).judge(lap, allowance, loop is not None)
+        if child is None:
+            if verdict is NEWS:
+                end_loop(scope)
+        elif loop is not None and loop.shape is Shape.TOOL_CALLS and not lap.asked:
+            pass
+        elif verdict is not NEWS:
+            note_repeat(around, scope, child, step, lap, verdict)
+        else:
+            if loop is not None and not _is_idle_thought(lap, loop):
+                end_loop(scope)
+            note_child(scope, child, step, lap.now)
+
+
+def _is_idle_thought(lap: Lap, loop: Loop) -> bool:
+    return bool(_THINKS.search(lap.name)) or (loop.kind is Kind.FAILING and lap.text == "")
+
+
+def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
+    prompt, reply, unanswered = step.input, step.output, None
+    for _, scope, child in scopes:
+        scope.has_model = True
+        if (loop := scope.loop) is not None:
+            loop.model_calls += 1
+            loop.model_time += now - step.started
+        if unanswered is None and child is not None:
+            unanswered = scope.unanswered
+    continues = unanswered is not None and prompt is not None and prompts.ends_in_result(prompt)
+    if continues and unanswered and not step.failed:
+        _note_unseen_call(step, scopes, now)
+    asks = not step.failed and (reply is None or (type(reply) is str and prompts.is_action(reply)))
+    if asks:
+        # The common case is quick: nothing has come after the tools' results.
+        shown = None if continues or prompt is None else _shown(step, unanswered)
+        for _, scope, child in scopes:
+            if child is not None:
+                if shown is not None and not memory_of(scope).has_seen(shown):
+                    end_loop(scope)
+                scope.asked, scope.unanswered, scope.turn_counted = prompts.MAX_CALLS, True, False
+        return
+    _note_reply(step, scopes, unanswered, now)
+    for _, scope, child in scopes if not step.failed else ():
+        if child is not None:  # plain steps don't tell a reply from words around a tool call
+            scope.asked, scope.turn_counted = prompts.MAX_CALLS * continues, False
+            scope.unanswered = scope.unanswered and False
+
+
+def _shown(step: Tracked, unanswered: bool | None) -> int:
+    if step.input is None:
+        return unique()
+    stale, after_tools = of(step.run).stale or (), unanswered is not None
+    return prompts.fingerprint_prompt(step.input, stale, after_tools=after_tools)
+
+
+def _note_unseen_call(step: Tracked, scopes: Scopes, now: float) -> None:
+    """A call that was refused, answered from a cache or made by plain code shows only in the next
+    prompt. Its name is the model's output there, and so private."""
+    prompt: Any = step.input
+    asked, result = prompts.last_call(prompt)
+    lap = Lap("a tool call", step.agent, fingerprint(asked) or unique(), asked, result, now)
+    lap.asked = True
+    _judge(step, lap, scopes)
+
+
+def _note_reply(step: Tracked, scopes: Scopes, unanswered: bool | None, now: float) -> None:
+    lap = Lap(step.name, step.agent, 0, None, step.output, now)
+    lap.reply, lap.failed = True, step.failed
+    run, allowance, shown = of(step.run), allowance_of(step), None
+    for around, scope, child in scopes:
+        loop, memory, scope.since_call = scope.loop, scope.memory or memory_of(scope), 0
+        repeat = memory.judge(lap, allowance, loop is not None) is REPEAT
+        if repeat and child is not None:
+            if run.stale is None or len(run.stale) > MAX_STALE:
+                run.stale = set()
+            run.stale.add(lap.got)
+            shown = shown or _shown(step, unanswered) + (step.repeats.key if step.repeats else 0)
+            repeat = memory.has_seen(shown)
+        # Nor does one stray phrase end a loop that has been reported.
+        stray = loop is not None and not repeat and loop.due_at < inf
+        if child is not None and loop is not None and (stray or loop.shape is Shape.TOOL_CALLS):
+            loop.replies += 1
+            if loop.replies > ASIDES:
+                end_loop(scope)
+        elif not repeat:
+            end_loop(scope)
+            if child is not None:
+                note_child(scope, child, step, now)
+        elif child is not None:
+            note_repeat(around, scope, child, step, lap, REPEAT)

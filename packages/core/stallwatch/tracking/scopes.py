@@ -1,0 +1,212 @@
+"""Each step is a scope for what finishes inside it. Its `Repeats` holds what it has seen.
+
+News ends a scope's loop, and a repeat adds to it. A scope counts one repeat at most for each of its
+children, and for children that run side by side. Only this folder writes a `Repeats`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from math import inf
+from typing import Any, Protocol
+
+from stallwatch.tracking.calls import Call
+from stallwatch.tracking.fingerprint import fingerprint, unique
+from stallwatch.tracking.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
+from stallwatch.tracking.news import FRUITLESS, Allowance, Lap, Memory, Verdict
+from stallwatch.tracking.passages import Passages
+from stallwatch.tracking.places import place_of
+from stallwatch.tracking.sketches import Outcome
+
+MAX_LOOPS = 1000  # of one run, at one time
+# After so many new steps in a row, and while they come this fast, only one in eight is compared.
+SAMPLE_AFTER, FAST, SKIP = 40, 0.005, 7
+
+_WAITS = re.compile(r"wait|sleep|poll|status|progress", re.IGNORECASE)
+
+
+class Repeats:
+    """One step's share. The defaults are the class's, which makes a new one nearly free."""
+
+    # The step as a lap of its parent.
+    given: int | None = None  # the fingerprint of its input as it was at the start
+    key = 0  # from `distinct`
+    progressed = False
+    inside = 0  # the sum of its children's fingerprints
+    countable: bool | None = None  # None until its first call is judged
+    passages: Passages | None = None
+    in_stream: Loop | None = None
+
+    # The step as a scope.
+    memory: Memory | None = None
+    loop: Loop | None = None
+    nested: Loop | None = None
+    last_end = -inf  # of what was last judged in it
+    since_call = inf  # steps that have finished since the last call was judged
+    fresh = skip = fanning = 0
+    asked = 0  # how many more tool calls pass for ones that a model asked for
+    unanswered: bool | None = None  # no tool has run since a model asked; None if none ever has
+    has_model = turn_counted = False
+
+    # The step as a run.
+    loops: dict[Loop, None] | None = None  # those that go on, or that ran out of patience
+    latest: Loop | None = None
+    allowance: Allowance | None = None
+    stale: set[int] | None = None  # replies that were no news
+    notes = 0
+
+
+class Tracked(Protocol):
+    """A `Step`, as far as it is read here."""
+
+    repeats: Repeats | None
+    origin: Call | None
+    name: str
+    kind: str
+    agent: str | None
+    depth: int
+    input: object
+    output: object
+    failed: bool
+    batch: object
+    started: float
+    excused: float
+
+    @property
+    def parent(self) -> Tracked | None: ...
+    @property
+    def run(self) -> Any: ...
+    def lineage(self) -> Iterator[Tracked]: ...
+
+
+def of(step: Tracked) -> Repeats:
+    if (repeats := step.repeats) is None:
+        repeats = step.repeats = Repeats()
+    return repeats
+
+
+def memory_of(scope: Repeats) -> Memory:
+    if (memory := scope.memory) is None:
+        memory = scope.memory = Memory()
+    return memory
+
+
+def allowance_of(step: Tracked) -> Allowance:
+    run = step.run.repeats or of(step.run)
+    if (allowance := run.allowance) is None:
+        allowance = run.allowance = Allowance()
+    return allowance
+
+
+def given_to(step: Tracked, own: Repeats | None) -> int:
+    if own is None:
+        return fingerprint(step.input) or unique()
+    given = own.given or fingerprint(step.input) or unique()
+    return given + own.key + (own.inside if own.since_call == inf else 0)
+
+
+def note_pace(scope: Repeats, elapsed: float) -> None:
+    scope.fresh += 1
+    if scope.fresh > SAMPLE_AFTER and elapsed < FAST * (SKIP + 1):
+        scope.skip = SKIP
+
+
+def note_child(scope: Repeats, child: Tracked, step: Tracked, now: float) -> bool:
+    """Whether a repeat in this child would count: it came after the others, and not beside them."""
+    countable = (child.batch is not None or child.started >= scope.last_end) and not scope.fanning
+    scope.last_end = now
+    if child is step:
+        return countable
+    own = of(child)
+    if own.countable is None:
+        own.countable = countable
+    return own.countable
+
+
+def note_repeat(
+    around: Tracked, scope: Repeats, child: Tracked, step: Tracked, lap: Lap, verdict: Verdict
+) -> None:
+    now, since, loop = lap.now, max(scope.last_end, around.started), scope.loop
+    counts, scope.fresh = note_child(scope, child, step, now), 0
+    shape = Shape.TOOL_CALLS if lap.asked else Shape.REPLIES if lap.reply else Shape.STEPS
+    if lap.asked and child is step:
+        counts = not scope.turn_counted  # the calls that one reply asks for are one lap
+    elif loop is not None and child.batch is not None and child.batch == loop.batch:
+        counts = False
+    if loop is None or (lap.asked and loop.shape is not shape):
+        if not counts:
+            return
+        end_loop(scope)
+        loop = scope.loop = Loop(around, shape, since, now)
+    kind = _kind(step, lap, verdict)
+    # A second pass over the same items is no loop, unless they fail.
+    loop.include(lap.call if lap.was_exact and kind is Kind.SAME else hash((lap.name, lap.agent)))
+    note_member(loop, (step.agent, lap.name) if lap.asked else (child.agent, child.name), step)
+    if not counts:
+        return
+    scope.turn_counted, loop.batch = scope.turn_counted or lap.asked, child.batch
+    if child is not step:
+        of(child).countable = False
+    if lap.reply:
+        loop.shape = shape
+    add_repeat(loop, kind, now)
+
+
+def note_member(loop: Loop, member: tuple[str | None, str], step: Tracked) -> None:
+    if member in loop.members:  # its line is looked up only once it has come back twice
+        loop.members[member] = loop.members[member] or place_of(step)
+    elif len(loop.members) < MAX_MEMBERS:
+        loop.members[member] = None
+
+
+def _kind(step: Tracked, lap: Lap, verdict: Verdict) -> Kind:
+    if may_repeat(step):
+        return Kind.ALLOWED
+    if lap.reply:  # the frameworks wait out a provider's errors
+        return Kind.WAITING if lap.failed else Kind.SAME
+    if verdict is FRUITLESS:
+        return Kind.FRUITLESS
+    if lap.outcome in (Outcome.ERROR, Outcome.TRANSIENT):
+        return Kind.FAILING if lap.outcome is Outcome.ERROR else Kind.TRANSIENT
+    return Kind.WAITING if lap.outcome is Outcome.WAITING or _WAITS.search(lap.name) else Kind.SAME
+
+
+def may_repeat(step: Tracked) -> bool:
+    names = step.run.host.settings.may_repeat
+    return bool(names) and any(each.name in names or each.agent in names for each in step.lineage())
+
+
+def add_repeat(loop: Loop, kind: Kind, now: float) -> None:
+    run = loop.scope.run
+    loop.add(kind, now)
+    if loop.count < LAPS:
+        return
+    whole = of(run)
+    whole.latest = loop
+    if whole.allowance is not None:
+        whole.allowance.spare = Allowance.SPARE
+    if (loops := whole.loops) is None:
+        loops = whole.loops = {}
+    if loop not in loops:
+        if len(loops) >= MAX_LOOPS:
+            loops.pop(next(iter(list(loops))), None)
+        loops[loop] = None
+        line = set(loop.scope.lineage())
+        if loop.is_going(now) and all(step in line for step in list(run.steps)):
+            run.moved = min(run.moved, max(loop.since, loop.scope.excused))  # its first laps
+    if loop.due_at <= loop.count <= loop.page_at + GRACE:
+        run.look_soon(-inf)
+
+
+def end_loop(scope: Repeats) -> None:
+    if (loop := scope.loop) is not None:
+        scope.loop, loop.ended = None, True
+        let_go(loop)
+
+
+def let_go(loop: Loop) -> None:
+    """A loop that has run out of patience stays, for the detector to see."""
+    run = loop.scope.run
+    if loop.due_at == inf and run.repeats is not None and (loops := run.repeats.loops):
+        loops.pop(loop, None)
