@@ -7,7 +7,7 @@ wrappers that turn a spec into steps.
 from stallwatch.adapter.background import in_background
 from stallwatch.adapter.detached import DetachedStep, OpenEndedRun
 from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
-from stallwatch.adapter.rows import AllOrNone, Compared, Pause, Tokens
+from stallwatch.adapter.rows import After, AllOrNone, Before, Compared, Pause, Tokens
 from stallwatch.adapter.running import blocked_in, is_stopped, stopped_inside
 from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, wrap_methods
 from stallwatch.adapter.specs import (
@@ -45,7 +45,9 @@ __all__ = [
     "STOPPED_CALL",
     "UNKNOWN",
     "Adapter",
+    "After",
     "AllOrNone",
+    "Before",
     "Begin",
     "Call",
     "Compared",

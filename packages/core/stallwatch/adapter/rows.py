@@ -9,7 +9,7 @@ from typing import Any
 
 from stallwatch.adapter.specs import note_content
 from stallwatch.adapter.wrappers import inside
-from stallwatch.model.guard import fault
+from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.steps import Step, current
 
 Function = Callable[..., Any]
@@ -68,6 +68,37 @@ class Tokens:
             return original(*args, **kwargs)  # a coroutine is handed back as it is
 
         return on_token
+
+
+@dataclass(frozen=True)
+class Before:
+    """A sync function whose arguments `see` gets first, in a watched run or not."""
+
+    see: Callable[..., object]
+
+    def __call__(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with guarded("reading a call"):
+                self.see(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+
+@dataclass(frozen=True)
+class After:
+    """Like `Before`, once the function has returned. `see` gets the result first."""
+
+    see: Callable[..., object]
+
+    def __call__(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            with guarded("reading a call"):
+                self.see(result, *args, **kwargs)
+            return result
+
+        return call
 
 
 @dataclass(frozen=True)
