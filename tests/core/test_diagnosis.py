@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import anyio.to_thread
 import pytest
 
 import stallwatch
@@ -167,6 +168,13 @@ async def an_executor_thread():
     await asyncio.to_thread(job)
 
 
+async def an_anyio_thread():
+    def job():
+        queue.Queue().get()  # here
+
+    await anyio.to_thread.run_sync(job)
+
+
 async def an_async_socket():
     with socket.create_server(("127.0.0.1", 0)) as server:
         reader, writer = await asyncio.open_connection(*server.getsockname())
@@ -234,6 +242,7 @@ WAITS = [
     (a_task_group, "event", "event"),
     (an_async_generator, "queue", "empty queue"),
     (an_executor_thread, "queue", "empty queue"),
+    (an_anyio_thread, "queue", "empty queue"),
     (an_async_socket, "socket", "127.0.0.1:"),
     (an_async_child, "subprocess", "python"),
     (a_blocked_loop, "event", "blocks the event loop"),
@@ -518,3 +527,20 @@ def test_a_thread_that_holds_up_the_exit_is_tied_to_the_step_that_left_it(tmp_pa
     assert culprit["where"] == "app.py:5"
     assert culprit["detail"].endswith("the thread was started at app.py:8")
     assert advice in incident["advice"]
+
+
+def test_a_step_that_outlives_its_run_is_named_when_it_holds_up_the_exit(tmp_path):
+    source = """
+        import stallwatch, threading
+        reported, began = threading.Event(), threading.Event()
+        dog = stallwatch.Watchdog(stall_after=1, on_incident=lambda _: reported.set())
+        with dog.run("report") as run:
+            upload = lambda: began.set() or reported.wait()
+            threading.Thread(target=run.step("upload").call, args=[upload], name="t").start()
+            began.wait()
+    """
+    assert run_program(tmp_path, source).incidents[0]["culprits"][0]["path"] == [
+        "report",
+        "upload",
+        "t",
+    ]

@@ -15,6 +15,7 @@ from stallwatch.cpython.variables import MISSING, attribute, is_a, local
 
 POOL_JOB = "concurrent.futures.thread._WorkItem.run"
 _WORKER = "concurrent.futures.thread._worker"
+_ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread."
 _WORKER_CONTEXT = "concurrent.futures.thread.WorkerContext.run"  # calls the job from 3.14 on
 
 
@@ -44,6 +45,12 @@ def job_on(thread: int, frames: list[FrameType]) -> PoolJob | None:
         return None
     last = index + (names[index + 1 : index + 2] == [_WORKER_CONTEXT])
     return PoolJob(thread, frames[last], item, pool())
+
+
+def anyio_job_in(frames: list[FrameType]) -> Any:
+    """The future that a worker of anyio's own pool, as FastAPI and MCP use, is to complete."""
+    workers = (f for f in frames[:6] if function_of(f).startswith(_ANYIO_WORKER))
+    return next((job for f in workers if (job := local(f, "future")) is not None), None)
 
 
 def size_of(pool: Any) -> int:

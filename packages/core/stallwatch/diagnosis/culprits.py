@@ -93,9 +93,14 @@ def _may_be_io(kind: str, in_flight: bool) -> bool:
 def diagnose_thread(thread: threading.Thread, look: Look) -> Diagnosis:
     """A thread that no open step runs on, under the step that has left it behind."""
     stacks, name = look.stacks, plain(thread.name)
-    wait, frames = _read(trail_from(thread.ident, None, stacks), look)
-    told, starter = wording.explain(wait), starter_of(thread)
+    trail, starter = trail_from(thread.ident, None, stacks), starter_of(thread)
+    wait, frames = _read(trail, look)
+    told = wording.explain(wait)
     step = stacks.last_step_of(thread.ident)  # a pool's thread may have been started for another
+    if run := step.run if step else starter and starter.run():
+        # A framework that gives up on a step may close its run, and leave the step running.
+        threads = {each.thread for each in trail}
+        step = next((each for each in list(run.steps)[::-1] if each.thread in threads), step)
     path = path_of(step) if step else starter.path if starter else []
     culprit = _with_stack(Culprit([*path, name]), frames)
     if starter is not None and starter.where:

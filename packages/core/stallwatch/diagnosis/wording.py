@@ -162,7 +162,9 @@ def _as_it_is(wait: Wait) -> _Parts:
     elif block.reason is Reason.CALL:
         what += f" to {block.call}"
     advice = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
-    return _Parts(what, block.timeout, *advice, block.reason.value, block.peer, block.kind)
+    in_framework = wait.inside.function and not block.on and block.reason not in _PLAIN
+    timeout = _outer_timeout(block) if in_framework else block.timeout
+    return _Parts(what, timeout, *advice, block.reason.value, block.peer, block.kind)
 
 
 def _in_known_library(block: Block, inside: Inside, library: Library) -> _Parts:
@@ -186,7 +188,7 @@ def _in_unknown_library(block: Block, inside: Inside) -> _Parts:
         block = replace(
             block, reason=Reason.SOCKET
         )  # whatever it awaits, the bytes come from there
-    what = _primitive(replace(block, peer=peer)) if block.kind != "unknown" else "waits"
+    what = _primitive(replace(block, peer=peer)) if block.kind != "unknown" else "is blocked"
     check = "check that server" if peer else f"check whatever {package} talks to"
     set_timeout = f"look for a timeout among the options of {package}"
     if block.reason is Reason.COMPUTING:

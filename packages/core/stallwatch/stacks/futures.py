@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable
 from itertools import islice
 from types import FrameType
@@ -9,6 +10,7 @@ from typing import Any
 
 from stallwatch.cpython import coroutines, executors
 from stallwatch.cpython.executors import PoolJob
+from stallwatch.cpython.variables import is_a
 from stallwatch.model.lazy import lazy
 from stallwatch.stacks.blocks import Block, Reason
 
@@ -19,12 +21,13 @@ class Pools:
     """The thread pools that are at work in these stacks."""
 
     def __init__(self, stacks: Iterable[tuple[int, list[FrameType]]]) -> None:
-        jobs = (executors.job_on(thread, frames) for thread, frames in stacks)
-        self.jobs: dict[int, PoolJob] = {job.thread: job for job in jobs if job}
-
-    @lazy
-    def _running(self) -> dict[int, PoolJob]:
-        return {id(job.item.future): job for job in self.jobs.values()}
+        self.jobs: dict[int, PoolJob] = {}
+        self._running: dict[int, int] = {}  # the id of a job's future -> its thread
+        for thread, frames in stacks:
+            if job := executors.job_on(thread, frames):
+                self.jobs[thread], self._running[id(job.item.future)] = job, thread
+            elif (future := executors.anyio_job_in(frames)) is not None:
+                self._running[id(future)] = thread
 
     @lazy
     def _queued(self) -> dict[int, tuple[Any, list[int]]]:
@@ -40,8 +43,10 @@ class Pools:
         }
 
     def read(self, future: object) -> Block | None:
-        if job := self._running.get(id(future)):
-            return Block(Reason.POOL_JOB, on=[job.thread])
+        if thread := self._running.get(id(future)):
+            return Block(Reason.POOL_JOB, on=[thread])
+        if is_a(future, asyncio.Future):
+            return None
         if full := self._queued.get(id(future)):
             return Block(Reason.POOL_FULL, subject=full[0], on=full[1], any=True, relation="holds")
         if (pids := executors.processes_behind(future)) is not None:

@@ -139,11 +139,9 @@ class Snapshot:
     def _read_future(self, future: Any) -> Block:
         if (step := self._completing.get(id(future))) and (actor := actor_of(step)):
             return Block(Reason.REPLY, on=[actor], relation="shared")
-        if block := futures.read_future(future):
+        if block := futures.read_future(future) or self.pools.read(future):
             return block
         if not is_a(future, asyncio.Future):
-            if block := self.pools.read(future):
-                return block
             for loop in self._loops:
                 if coroutines.is_about_to_start(future, loop) and (by := self.blocker_of(loop)):
                     return Block(Reason.UNSTARTED, on=[by], relation="freezes")

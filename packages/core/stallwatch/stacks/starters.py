@@ -9,13 +9,14 @@ from typing import NamedTuple
 from stallwatch.cpython.frames import calling_line
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.workers import noting_starts
-from stallwatch.tracking.steps import current
+from stallwatch.tracking.steps import Run, current
 from stallwatch.tracking.tree import path_of
 
 
 class Starter(NamedTuple):
     path: list[str]  # from the run down to the step
     where: str | None
+    run: weakref.ref[Run]
 
 
 _starters: weakref.WeakKeyDictionary[threading.Thread, Starter] = weakref.WeakKeyDictionary()
@@ -23,7 +24,7 @@ _starters: weakref.WeakKeyDictionary[threading.Thread, Starter] = weakref.WeakKe
 
 def _note(thread: threading.Thread) -> None:
     if (step := current()) is not None:
-        _starters[thread] = Starter(path_of(step), calling_line())
+        _starters[thread] = Starter(path_of(step), calling_line(), weakref.ref(step.run))
 
 
 recording = Patch(lambda: noting_starts(_note))

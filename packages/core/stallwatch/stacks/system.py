@@ -7,6 +7,7 @@ child, only the program's name is ever told, since a command line may hold secre
 from __future__ import annotations
 
 import os
+import re
 import stat
 import struct
 import sys
@@ -27,13 +28,14 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "cmd.exe")
 _SYSTEM_CALLS = {
     "x86_64": {
         "transfer": (0, 1, 19, 20, 44, 45, 46, 47), "connect": (42, 43, 288), "poll": (7, 271),
-        "wait": (61,), "lock": (72, 73),
+        "epoll": (232, 281), "wait": (61,), "lock": (72, 73),
     },
     "aarch64": {
         "transfer": (63, 64, 65, 66, 206, 207, 211, 212), "connect": (202, 203, 242), "poll": (73,),
-        "wait": (260,), "lock": (25, 32),
+        "epoll": (22,), "wait": (260,), "lock": (25, 32),
     },
 }.get(os.uname().machine if sys.platform == "linux" else "", {})  # fmt: skip
+_EPOLL = "select.epoll.poll"
 _POLLED = struct.Struct("ihh")
 _MAX_POLLED = 8
 
@@ -85,6 +87,11 @@ class System:
         descriptors = _polled(first, second) if call == "poll" else [first]
         if call == "lock":
             block.reason = Reason.FILE_LOCK
+        elif call == "epoll" and (block.reason is Reason.SELECT or block.call == _EPOLL):
+            # A client's own poller. The socket may serve others too, so only its peer is given.
+            watched = re.findall(r"tfd: +(\d+)", Path(f"/proc/self/fdinfo/{first}").read_text())
+            if len(peers := {self._peers.get(int(each)) for each in watched} - {None}) == 1:
+                block.reason, block.peer, block.timeout = Reason.SOCKET, peers.pop(), ...
         elif call == "wait" and first in self._descendants:
             block.reason, block.pids, block.timeout = Reason.CHILD, [first], None
         elif call in ("transfer", "connect", "poll"):

@@ -88,8 +88,6 @@ def _library(tail: list[FrameType]) -> Block | None:
         return Block(Reason.FUTURES, None, None, inside.parts_of(local(top, "self")) or ())
     if name == "anyio._backends._asyncio.TaskGroup.__aexit__":
         return Block(Reason.FUTURES, None, None, list(attribute(local(top, "self"), "_tasks")))
-    if name.endswith(".run_sync_in_worker_thread") and (worker := local(top, "worker")):
-        return Block(Reason.POOL_JOB, None, None, [worker.ident])  # anyio's own threads
     return None
 
 
