@@ -4,7 +4,9 @@ import pytest
 from click.testing import CliRunner
 
 from stallwatch.cli import check, main
+from stallwatch.cpython import executors
 from stallwatch.model.settings import PARSERS
+from stallwatch.stacks import selftest
 from support import run_program
 from support.alert_server import AlertServer
 
@@ -79,3 +81,12 @@ def test_the_real_frameworks_are_found_and_a_missing_hook_is_named(tmp_path):
     missing = [line.split()[1] for line in done.stdout.splitlines() if "MISSING" in line]
     assert missing == ["langgraph.pregel._retry:_should_retry_on"]
     assert "ok      langgraph.pregel.main:Pregel.stream" in done.stdout
+
+
+def test_what_a_new_python_has_made_unreadable_is_shown(run, monkeypatch):
+    monkeypatch.setattr(selftest, "PATIENCE", 0.5)
+    monkeypatch.setattr(executors, "POOL_JOB", "concurrent.futures.thread.renamed")
+    result = run()
+    assert result.exit_code == 1
+    assert "UNKNOWN which thread has a pool's job" in result.output
+    assert "hangs are still reported" in result.output
