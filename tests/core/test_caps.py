@@ -79,6 +79,13 @@ def test_time_leaves_out_waits_for_a_person(simulate):
     assert incident.culprits[0].path == ["r", "work"]
 
 
+def test_a_run_that_only_waits_for_other_runs_uses_no_time(simulate):
+    dog = simulate(caps={"time": "1m"})
+    with dog.run("stop_when_idle") as run, run.paused():
+        dog.advance(600, tick=10)
+    assert not dog.opened
+
+
 def test_a_model_around_a_model_makes_one_call(simulate):
     dog = simulate(caps={"model_calls": 1, "tokens": 100})
     with dog.run("r") as run, run.step("router", kind="model") as router:

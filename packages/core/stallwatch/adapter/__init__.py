@@ -34,7 +34,7 @@ from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, fingerpr
 from stallwatch.tracking.notes import with_note
 from stallwatch.tracking.prompts import ASK, RESULT
 from stallwatch.tracking.remote import RemoteWait
-from stallwatch.tracking.repeats import distinct, start_over
+from stallwatch.tracking.repeats import cut_off, distinct, start_over
 from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
@@ -84,6 +84,7 @@ __all__ = [
     "closing_stream",
     "compare_by",
     "current",
+    "cut_off",
     "distinct",
     "explain_mcp_wait",
     "fault",

@@ -2,7 +2,7 @@
 
 | The loop | Is reported as |
 |---|---|
-| has patience left | nothing; but a warning if the run ends in it |
+| has patience left | nothing; but a warning if the run ends in it, or its framework cuts it off |
 | has none left, and the model has been told | a warning, which becomes a page if it goes on |
 | has none left | a page; but a warning if it has ended before this look |
 """
@@ -48,7 +48,12 @@ class Livelocks:
     def detect(self, scene: Scene) -> Iterator[Finding]:
         for run in (*scene.runs, *scene.closed):
             for loop in run.loops:
-                if loop.due_at == inf or (loop.over and loop in self._reported):
+                if loop in self._reported and (loop.over or loop.due_at == inf):
+                    continue
+                if loop.due_at == inf:
+                    if loop.cut_off and loop.kind is not Kind.ALLOWED:
+                        self._reported.add(loop)
+                        yield _finding(loop, scene.now, WARNING)
                     continue
                 untold = loop.told_at == inf and is_told_first(loop)
                 if not untold or (loop.over and not loop.ended):
@@ -76,7 +81,9 @@ def _finding(loop: Loop, now: float, priority: int | None) -> Finding:
     scope: Step = loop.scope
     run, cycle = scope.run, _cycle(loop)
     place = f'in "{plain(run.name)}",'
-    if run.closed and priority is not None and not loop.ended:
+    if loop.cut_off:
+        place = f'"{plain(run.name)}" has cut an agent off while'
+    elif run.closed and priority is not None and not loop.ended:
         place = f'"{plain(run.name)}" has ended while'
     cost = [counted(loop.model_calls, "model call")] * bool(loop.model_calls)
     cost += [counted(loop.tokens, "token")] * bool(loop.tokens)
@@ -106,7 +113,8 @@ def _what(loop: Loop, cycle: list[str]) -> str:
         agents = dict.fromkeys(plain(agent) for agent, _ in list(loop.members) if agent)
         tools = dict.fromkeys(plain(name) for _, name in list(loop.members))
         verb = "keep" if len(agents) > 1 else "keeps"
-        who = " and ".join(agents) or "the model"
+        inside = f" in {plain(loop.scope.name)}" * (loop.scope.parent is not None)
+        who = " and ".join(agents) or f"the model{inside}"
         return f"{who} {verb} calling {', '.join(tools)} and getting {_comes_back(loop)}"
     if len(cycle) > 1:
         return f"{' → '.join([*cycle, cycle[0]])} goes round with nothing new"

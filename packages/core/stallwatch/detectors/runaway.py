@@ -23,6 +23,8 @@ def detect(scene: Scene) -> Iterator[Verdict]:
         if (usage := run.usage) is None or any(case.kind == "runaway" for case in run.cases):
             continue
         time = usage.time(run.started, scene.now)
+        if run.pauses and not run.completed and len(run.steps) == 1:
+            time = 0.0  # it only waits for other runs, as an idle runtime does
         if usage.passed is not None:
             yield _finding(scene, run, usage, usage.passed, time)
         elif time >= usage.caps.time and not run.closed:
@@ -34,8 +36,8 @@ def detect(scene: Scene) -> Iterator[Verdict]:
 def _finding(scene: Scene, run: Run, usage: Usage, cap: str, time: float) -> Finding:
     name, limit = plain(run.name), getattr(usage.caps, cap)
     ceiling = spoken(limit) if cap == "time" else counted(limit, cap[:-1].replace("_", " "))
-    used = [counted(usage.model_calls, "model call"), counted(usage.tool_calls, "tool call")]
-    used += [counted(usage.tokens, "token")] * bool(usage.tokens)
+    counts = {"model call": usage.model_calls, "tool call": usage.tool_calls, "token": usage.tokens}
+    used = [counted(count, noun) for noun, count in counts.items() if count]
     measure = {"time": "seconds", "tokens": "tokens"}.get(cap, "calls")
     spenders = list(usage.spenders.values())
     spenders.sort(key=lambda each: (getattr(each, measure), each.calls), reverse=True)
@@ -44,7 +46,8 @@ def _finding(scene: Scene, run: Run, usage: Usage, cap: str, time: float) -> Fin
         for each in spenders[:MAX_LISTED]
     ]
     if cap == "time":  # the time may be going into a step that has not finished
-        slow = [step for step in scene.tree(run).leaves if scene.now - step.started > time / 10]
+        leaves = (step for step in scene.tree(run).leaves if step is not run or not spenders)
+        slow = [step for step in leaves if scene.now - step.started > time / 10]
         culprits[:0] = [
             Culprit(path_of(step), detail=f"has been open for {spoken(scene.now - step.started)}")
             for step in slow[:MAX_LISTED]
@@ -53,7 +56,7 @@ def _finding(scene: Scene, run: Run, usage: Usage, cap: str, time: float) -> Fin
         kind="runaway",
         run=run,
         summary=f'Runaway: "{name}" has passed its cap of {ceiling}'
-        f" ({', '.join(used)} in {spoken(time)})",
+        f" ({', '.join(used) or counted(run.completed, 'step')} in {spoken(time)})",
         culprits=culprits,
         advice=f'give the task a point at which it is done, or raise "{cap}" in caps',
         over=lambda: False,

@@ -133,7 +133,7 @@ def _note_unseen_call(step: Tracked, scopes: Scopes, now: float) -> None:
     prompt. Its name is the model's output there, and so private."""
     prompt: Any = step.input
     asked, result = prompts.last_call(prompt)
-    lap = Lap("a tool call", step.agent, fingerprint(asked) or unique(), asked, result, now)
+    lap = Lap("unknown tool", step.agent, fingerprint(asked) or unique(), asked, result, now)
     lap.asked = True
     _judge(step, lap, scopes)
 

@@ -13,7 +13,7 @@ from math import inf
 
 from stallwatch.tracking.agents import note_model, note_tool, scopes_of
 from stallwatch.tracking.fingerprint import State, fingerprint, unique
-from stallwatch.tracking.loops import Kind, Loop, Shape
+from stallwatch.tracking.loops import LAPS, Kind, Loop, Shape
 from stallwatch.tracking.nesting import NESTED_LAPS, note_descent
 from stallwatch.tracking.news import NEWS, REPEAT, Lap
 from stallwatch.tracking.passages import CHECK_EVERY, Passages
@@ -198,6 +198,14 @@ def fanning_out(step: Tracked) -> Iterator[None]:
 def distinct(step: Tracked, key: object) -> None:
     """Steps that differ in `key` are no repeats of one another, however alike they are."""
     of(step).key += fingerprint(key) or unique()
+
+
+def cut_off(step: Tracked) -> None:
+    """The framework is ending this agent's work at a limit of its own, and calls that a success."""
+    loops = (each.repeats.loop for each in step.lineage() if each.repeats is not None)
+    if (loop := next(filter(None, loops), None)) is not None and loop.count >= LAPS:
+        loop.cut_off = True
+        step.run.look_soon(-inf)
 
 
 def start_over(step: Tracked) -> None:

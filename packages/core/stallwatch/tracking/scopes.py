@@ -208,5 +208,10 @@ def end_loop(scope: Repeats) -> None:
 def let_go(loop: Loop) -> None:
     """A loop that has run out of patience stays, for the detector to see."""
     run = loop.scope.run
-    if loop.due_at == inf and run.repeats is not None and (loops := run.repeats.loops):
+    if (
+        loop.due_at == inf
+        and not loop.cut_off
+        and run.repeats is not None
+        and (loops := run.repeats.loops)
+    ):
         loops.pop(loop, None)

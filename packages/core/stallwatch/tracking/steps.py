@@ -240,7 +240,7 @@ class Step:
         run.steps[self] = None
         if now + run.settle < run.due:
             run.look_by(now + run.settle)
-        if self.input is not None:
+        if self.input is not None and self.compared:
             try:
                 repeats.note_start(self)
             except Exception as problem:

@@ -34,13 +34,14 @@ class Usage:
         self._asked_at = inf
 
     def note_start(self, step: Any) -> None:
-        kind = step.kind
+        if step.kind == "tool" or (step.kind == "model" and not _is_wrapped(step)):
+            self.note_call(step, step.kind)
+
+    def note_call(self, step: Any, kind: str) -> None:
         if kind == "tool":
             self.tool_calls += 1
-        elif kind == "model" and not _is_wrapped(step):
-            self.model_calls += 1
         else:
-            return
+            self.model_calls += 1
         self._spender(step, kind).calls += 1
         self._check(step)
 
