@@ -37,6 +37,21 @@ def steps(variant):
     return stepping(query="tides") if variant == "a step" else observe
 
 
+@compared("a tool, alert only", "a tool, recover", "a tool, a table of policies")
+def policies(variant):
+    table = {"search": "retry", "kind:tool": "abort", "*": "recover"}
+    policy = "alert" if "alert" in variant else table if "table" in variant else "recover"
+    search = stallwatch.watched(str, name="search")
+    dog = stallwatch.Watchdog(on_stall=policy)
+
+    def job():
+        with dog.run("benchmark"):
+            for page in range(TIMES):
+                search(page)
+
+    return job
+
+
 @compared("a step, small state", "a step, 10,000 messages", "a step, 10 MB")
 def large_state(variant):
     def history(length):

@@ -161,6 +161,22 @@ def test_a_library_that_retries_on_a_timeout_sends_nothing_more(watch, tmp_path,
     until(lambda: "connect" not in vars(socket.socket))
 
 
+def test_a_retry_loop_of_the_steps_own_ends_at_its_pause(watch):
+    charges = []
+
+    def work():
+        for _ in range(3):
+            with contextlib.suppress(Exception):
+                charges.append(30)
+                return hang()
+            time.sleep(0.01)
+
+    assert (watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))(), charges) == (
+        "spare",
+        [30],
+    )
+
+
 @pytest.mark.parametrize("way", ["with", "by hand", "logging"])
 def test_an_abandoned_thread_that_gets_its_lock_later_gives_it_back(watch, way):
     log, went_on = logging.Logger("held"), []

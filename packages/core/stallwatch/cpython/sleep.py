@@ -23,11 +23,12 @@ def _is_long(seconds: Any) -> bool:
 class _Sleep:
     """An object, since a function would become a method where a class keeps `time.sleep`."""
 
-    def __init__(self, may_be_stopped: Callable[[], bool]) -> None:
-        self._sleep, self._may_be_stopped = time.sleep, may_be_stopped
+    def __init__(self, may_be_stopped: Callable[[], bool], check: Callable[[], None]) -> None:
+        self._sleep, self._may_be_stopped, self._check = time.sleep, may_be_stopped, check
         functools.update_wrapper(self, self._sleep)
 
     def __call__(self, seconds: Any, /) -> None:
+        self._check()
         if _is_long(seconds) and self._may_be_stopped():
             waiter = Lock()
             waiter.acquire()
@@ -42,8 +43,10 @@ class _Sleep:
 interruptible = _Sleep.__call__  # to end it, release its variable `waiter`
 
 
-def replacing_sleep(may_be_stopped: Callable[[], bool]) -> AbstractContextManager[None]:
+def replacing_sleep(
+    may_be_stopped: Callable[[], bool], check: Callable[[], None]
+) -> AbstractContextManager[None]:
     """A sleep that someone else has replaced, such as gevent or a test's mock, is left alone."""
     if type(time.sleep) is not BuiltinFunctionType:
         return nullcontext()
-    return replaced(time, "sleep", _Sleep(may_be_stopped))
+    return replaced(time, "sleep", _Sleep(may_be_stopped, check))

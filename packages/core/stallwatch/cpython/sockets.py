@@ -18,13 +18,13 @@ class _Checked:
 
     def __get__(self, sock: Any, owner: type | None = None) -> Any:
         if sock is not None:
-            self._check(self.name == "connect")
+            self._check(self.name != "connect")
         return self.method.__get__(sock, owner)
 
 
 @contextmanager
 def checking_sockets(check: Callable[[bool], None]) -> Iterator[None]:
-    """`check` is told whether the call connects, and refuses it by raising."""
+    """`check` is told whether the call sends rather than connects, and refuses it by raising."""
     methods = [_Checked(socket.socket, name, check) for name in ("connect", "send", "sendall")]
     if ssl := sys.modules.get("ssl"):
         methods.append(_Checked(ssl.SSLSocket, "send", check))  # which its `sendall` calls

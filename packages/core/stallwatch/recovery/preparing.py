@@ -5,6 +5,7 @@ from __future__ import annotations
 from stallwatch.cpython import interrupts
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.sleep import replacing_sleep
+from stallwatch.recovery import resending
 from stallwatch.tracking.steps import CURRENT, Host
 
 
@@ -19,4 +20,4 @@ def _may_be_stopped() -> bool:
     return (step := CURRENT.get()) is not None and step.run.host.settings.on_stall.recovers
 
 
-_sleep = Patch(lambda: replacing_sleep(_may_be_stopped))
+_sleep = Patch(lambda: replacing_sleep(_may_be_stopped, resending.check))

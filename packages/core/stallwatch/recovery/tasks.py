@@ -46,8 +46,7 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     children = (waking.waker(step, each.block) for each in tasks if each.block.kind == "subprocess")
     kills = [kill for kill in children if kill is not None]
     for each in softened:
-        if each.block.kind == "socket":
-            resending.forbid(interrupts, each.frames)
+        resending.forbid(interrupts, each.frames)
     soft = [each.actor for each in softened]
 
     def on_its_loop() -> None:  # where it can't be running at the same time

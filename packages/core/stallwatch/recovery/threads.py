@@ -53,9 +53,11 @@ def can_wake(step: Step, sighting: Sighting) -> bool:
 
 def interrupt(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
     """One tick's try. False once there is no point in another."""
+    thread, now = sighting.thread or 0, look.now
+    if interrupts.queued and signals.can_signal(thread):
+        signals.wake_by_signal(thread)  # the first may have come just before the wait began
     if interrupts.queued or interrupts.are_used_up:
         return False
-    thread, now = sighting.thread or 0, look.now
     if (place := signals.place_of(thread)) is None:
         return True
     sender = _Sender(interrupts, sighting, look)
@@ -140,7 +142,7 @@ class _Sender:
         if block.descriptor is not None or safe_points.calls(place, *_FAIL_WHEN_SHUT):
             if sent := self._interrupts.applies:
                 self._interrupts.count(self._now)
-                self._forbid_resending(place)
+                resending.forbid(self._interrupts, self._own_frames(place))
                 self._interrupts.arrive(StepTimeout())
         else:
             sent = self._send(place)
@@ -201,10 +203,6 @@ class _Sender:
         is_pools = type(self._sighting.actor) is int  # a task's first frame is the step's too
         return place.frames[place.frames.index(self._job_frame) + is_pools :]
 
-    def _forbid_resending(self, place: Place) -> None:
-        if self._sighting.block.kind == "socket":
-            resending.forbid(self._interrupts, self._own_frames(place))
-
     def _send(self, place: Place, give_back: Callable[[], object] | None = None) -> bool:
         interrupts, step = self._interrupts, self._step
         if not self._own_frames(place):
@@ -218,7 +216,7 @@ class _Sender:
 
         stage, was_queued = interrupts.stage, interrupts.queued
         interrupts.queued = True  # beforehand, since it may arrive at once
-        self._forbid_resending(place)
+        resending.forbid(self._interrupts, self._own_frames(place))
         conditions = [(step, "armed", True), (state_of(step), "stop", interrupts.stop)]
         if not signals.send(place, error_of(stage), arrive, conditions):
             interrupts.queued = was_queued
