@@ -23,10 +23,9 @@ def test_the_example_catches_its_hang_and_finishes():
 
 
 def test_what_cannot_be_watched_is_refused():
-    classic = type("ConversableAgent", (), {"__module__": "autogen.agentchat.conversable_agent"})
-    mine = type("MyAgent", (classic,), {})
+    mine = type("MyAgent", (type("Agent", (), {"__module__": "ag2.agent"}),), {})
     for target, why in [
-        (mine(), "MyAgent: it belongs to classic AutoGen 0.2"),
+        (mine(), "MyAgent: AG2 1.x has no adapter"),
         (Acting(None), "watch the runtime"),
         (RoundRobinGroupChat, "not the class"),
         ("team", "expected an AutoGen team"),

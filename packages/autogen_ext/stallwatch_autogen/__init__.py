@@ -6,6 +6,7 @@ Each member of the AutoGen family has a subpackage, which is imported only when 
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stallwatch import Watchdog
@@ -20,11 +21,15 @@ T = TypeVar("T")
 
 # The package that a class or one of its bases comes from -> the subpackage that watches it.
 # That has an `adapter`, and a `refusal` function.
-_ADAPTERS = dict.fromkeys(("autogen_core", "autogen_agentchat", "autogen_ext"), "agentchat")
+_ADAPTERS = {
+    **dict.fromkeys(("autogen_core", "autogen_agentchat", "autogen_ext"), "agentchat"),
+    "autogen": "classic",
+    "agent_framework": "framework",
+}
 
 
 def watch(target: T, watchdog: Watchdog | None = None, *, run_id: RunId | None = None) -> T:
-    """Watch a team, a chat agent or a runtime, and all that it starts. Returns `target`.
+    """Watch an agent, a team, a workflow or a runtime, and all that it starts. Returns `target`.
 
     `run_id` is the id of its runs, or a function from a run's task or first message to its id.
     """
@@ -37,14 +42,17 @@ def watch(target: T, watchdog: Watchdog | None = None, *, run_id: RunId | None =
         if (refusal := member.refusal(target)) is None:
             member.adapter.watch(target, watchdog, run_id)
             return target
-    elif "autogen" in packages:
-        refusal = "it belongs to classic AutoGen 0.2 or AG2; use `with watchdog.run(name):`"
+    elif "ag2" in packages:
+        refusal = "AG2 1.x has no adapter; put the call in `with watchdog.run(name):`"
     else:
-        refusal = "expected an AutoGen team, chat agent or runtime"
+        refusal = "expected an AutoGen team, agent, workflow or runtime"
     raise TypeError(f"stallwatch can't watch this {kind.__name__}: {refusal}")
 
 
 def __getattr__(name: str) -> Any:
     if name != "StallwatchIntervention":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # The extra that is advised otherwise would replace a classic install.
+    if not find_spec("autogen_core") and any(map(find_spec, ("autogen", "agent_framework"))):
+        raise ImportError(f"{name} is for autogen-core; here, use {__name__}.watch(agent)")
     return import_module(f"{__name__}.agentchat").StallwatchIntervention
