@@ -40,7 +40,7 @@ def test_keep_alives_are_no_content_however_they_are_cut(beats, cuts):
 
 @given(
     st.lists(st.sampled_from(KEEP_ALIVES), max_size=3),
-    st.text(min_size=1) | st.sampled_from(["assistant", *map(bytes.decode, KEEP_ALIVES)]),
+    (st.text() | st.sampled_from(["assistant", *map(bytes.decode, KEEP_ALIVES)])).filter(str.strip),
     st.sampled_from(["content", "reasoning_content"]),
     st.lists(st.integers(0, 10_000)),
 )
@@ -99,7 +99,10 @@ def judged(media, event, model=True):
     ],
 )
 def test_each_providers_delta_is_content_only_with_something_in_it(media, event):
-    assert [judged(media, event(text)) for text in ("", " ")] == [(False, 0), (True, 0)]
+    assert [judged(media, event(text)) for text in ("", " ", " a")] == [
+        *[(False, 0)] * 2,
+        (True, 0),
+    ]
 
 
 @pytest.mark.parametrize(

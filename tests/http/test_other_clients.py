@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import socket
+import threading
 import time
 
 import pytest
@@ -184,6 +186,27 @@ def test_a_dropped_response_closes_its_socket_without_the_collector(watch, serve
     del response
     with pytest.raises(OSError, match="escriptor"):
         os.fstat(descriptor)
+
+
+@pytest.mark.parametrize("limits", [None, HttpLimits(idle=60)])
+def test_a_client_that_takes_over_the_socket_finds_it_as_ever(watch, server, limits):
+    """As Docker's client does for a container's output, and botocore for a body's timeout."""
+    requests, started = pytest.importorskip("requests"), threading.Event()
+
+    def reply(http):
+        http.begin("application/vnd.docker.raw-stream", chunked=False)
+        started.wait()
+        http.chunk(b"output")
+
+    server.play(reply)
+    with watch(http=limits).run("job"), requests.post(server.url, stream=True) as response:
+        raw = response.raw._fp.fp.raw
+        assert isinstance(raw, socket.SocketIO)
+        raw._sock.setblocking(False)
+        assert raw.read(9) is None
+        raw._sock.settimeout(30)
+        started.set()
+        assert (raw.read(9), raw.read(9), raw._sock.gettimeout()) == (b"output", b"", 30)
 
 
 def test_a_retry_through_a_proxy_goes_through_the_proxy_again(watch, tls_server):

@@ -24,7 +24,9 @@ _PING_EVENT = re.compile(rb"event:\s*(?:%b)\s*" % _PING, re.IGNORECASE)
 _BLANK = re.compile(rb'\s*(?:[\["]?(?:%b)["\]]?\s*)?' % _PING, re.IGNORECASE)
 # The usual events, known without decoding them. Quotes within JSON text are escaped, so this
 # matches structure and never what a model wrote.
-_TOKEN = re.compile(rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"[^"]')
+_TOKEN = re.compile(
+    rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"(?:\s|\\[ntr])*+[^"]'
+)
 _ERROR_BODY = re.compile(rb'\s*\{\s*"error"\s*:')
 _AWS_TYPE = re.compile(rb":(event|exception)-type\x07\x00(.)", re.DOTALL)
 _AWS_PRELUDE = struct.Struct("!II4x")  # the lengths of a message and of its headers, a checksum
@@ -80,6 +82,14 @@ class JsonLines(Sieve):
 
 class ServerSentEvents(JsonLines):
     _in_ping = False
+
+    def __call__(self, chunk: bytes) -> bool:
+        # One token among whole events settles it, if none of them can be an error.
+        whole, _, rest = chunk.rpartition(b"\n\n")
+        if _TOKEN.search(whole) and b"rror" not in self._rest + whole:
+            self._rest, self._in_ping = rest[:LONG_EVENT], False
+            return True
+        return super().__call__(chunk)
 
     def _line(self, line: bytes) -> bool:
         if line.startswith(b"data:"):

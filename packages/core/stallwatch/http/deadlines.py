@@ -30,6 +30,7 @@ class Deadlines:
             self._connecting, self._quiet_since = None, monotonic()
         elif self._connecting is None:
             self._connecting = self._quiet_since = monotonic()
+        self._left_at = monotonic()
 
     def content(self) -> None:
         self._quiet_limit = "idle"

@@ -1,8 +1,8 @@
 """What one event of a streamed reply means, whichever provider sent it.
 
 An event is content unless it is known not to be, so a format that is new to us raises no false
-alarm. Three kinds are known: pings and preambles, which go by their type; deltas with nothing in
-them; and errors, which a provider has to send as an event once it has answered 200.
+alarm. Three kinds are known: pings and preambles, which go by their type; deltas with nothing but
+blanks in them; and errors, which a provider has to send as an event once it has answered 200.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _holds_something(value: Any) -> bool:
         return any(_holds_something(each) for key, each in value.items() if key not in _LABELS)
     if isinstance(value, list):
         return any(map(_holds_something, value))
-    return value is not None and value != ""
+    return bool(value.strip()) if isinstance(value, str) else value is not None
 
 
 def error_status(event: Any) -> int:

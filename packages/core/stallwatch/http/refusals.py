@@ -29,7 +29,7 @@ def findings(scene: Scene) -> Iterator[Finding]:
     for run in scene.runs:
         due = [streak for streak in _streaks(run) if streak.is_stall()]
         # The innermost step is the better culprit, and an open incident has told the owner already.
-        due = [s for s in due if s.blamed is s.owner] or ([] if run.cases else due)
+        due = [s for s in due if s.blamed is s.owner] or ([] if run.paged else due)
         if due:
             yield _finding(run, due, scene.now)
 

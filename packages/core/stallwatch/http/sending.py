@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any, cast
 
 from stallwatch.engine.engine import Engine
@@ -102,7 +103,8 @@ async def send(request: Request, attempts: Attempts) -> Any:
             try:
                 response, reply = await request.send(attempts)
             finally:
-                WAITING.reset(token)
+                with suppress(ValueError):  # a coroutine that is finalised in another context
+                    WAITING.reset(token)
             body = await _hold(reply, response) if attempts.holds_back else None
         except BaseException as error:
             if reply is not None:

@@ -72,7 +72,7 @@ class Streak:
         blamed = self.blamed
         return (
             self.rounds >= ROUNDS
-            and not (self._reported or blamed.closed or blamed.case or blamed.order)
+            and not (self._reported or blamed.closed or blamed.reported or blamed.stopping)
             and self.last - self.since >= _limit(blamed)
             and not self.is_over()
         )

@@ -23,14 +23,12 @@ SLICE = 0.2  # how often a thread that can't be woken checks whether its step is
 # The exchange that the calling code waits on, for the hooks deep inside its library.
 WAITING: ContextVar[Exchange | None] = ContextVar("stallwatch_exchange", default=None)
 
-NO_DEADLINES = nullcontext()
-
 
 def block(exchange: Exchange, wait: Callable[..., T], *args: Any) -> T:
     """Make a call that blocks on the exchange's connection."""
     token = WAITING.set(exchange)
     try:
-        with exchange.deadlines or NO_DEADLINES:
+        with exchange.deadlines or nullcontext():
             return wait(*args)
     finally:
         WAITING.reset(token)

@@ -26,6 +26,7 @@ from stallwatch.http.attempts import Attempts
 from stallwatch.http.deadlines import Expired
 from stallwatch.http.target import Target
 from stallwatch.http.waiting import WAITING, suspend
+from stallwatch.model.guard import guarded
 from stallwatch.tracking.steps import current
 
 
@@ -179,14 +180,14 @@ class _Reply(sending.Reply):
         self._seen = 0  # bytes
         self._alarm: asyncio.TimerHandle | None = None
         self._holding = False
-        if response.status == 101 or response.content is aiohttp.EMPTY_PAYLOAD:
-            self.note(None)
-        elif response.connection is None:
-            self._look()
-        else:
-            self._look()
-            self._timer, self._content._timer = self._content._timer, self
-            response.connection.add_callback(self._released)
+        if response.status != 101 and response.content is not aiohttp.EMPTY_PAYLOAD:
+            with guarded("watching a body of aiohttp's"):
+                self._look()
+                if response.connection is not None:
+                    self._timer, self._content._timer = self._content._timer, self
+                    response.connection.add_callback(self._released)
+                return
+        self.note(None)
 
     def _look(self) -> None:
         """Note what has come since the last look. It is at the end of the reader's buffer."""
@@ -197,9 +198,8 @@ class _Reply(sending.Reply):
                 chunks.append(chunk[-unseen:])
                 if (unseen := unseen - len(chunk)) <= 0:
                     break
-            for chunk in reversed(chunks):
-                if not self.exchange.is_in_burst(chunk):
-                    self.note(chunk)
+            if chunks and not self.exchange.is_in_burst(data := b"".join(reversed(chunks))):
+                self.note(data)
         if content.is_eof():
             self.note(None)
 
@@ -213,7 +213,8 @@ class _Reply(sending.Reply):
 
     def assert_timeout(self) -> None:
         self._timer.assert_timeout()
-        self._look()
+        if self._content.total_bytes != self._seen:
+            self._look()
 
     def __enter__(self) -> None:
         self._timer.__enter__()

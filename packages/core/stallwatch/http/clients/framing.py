@@ -21,23 +21,20 @@ class Framing:
             self._left -= len(data)
             self.ended = self._left <= 0
             return data
-        body, start = [], 0
-        while start < len(data) and not self.ended:
-            if self._left:
-                body.append(piece := data[start : start + int(self._left)])
-                start, self._left = start + len(piece), self._left - len(piece)
-            elif (end := data.find(b"\n", start)) < 0:
-                self._line = (self._line + data[start:])[:MAX_LINE]
+        data, start, left, body = self._line + data, 0, int(self._left), []
+        while not self.ended:
+            if left:
+                body.append(data[start : start + left])
+                start += left
+                if left := max(start - len(data), 0):
+                    break
+            # Skips the line break after a chunk, which `int` takes for a blank before the size.
+            if (end := data.find(b"\n", start + 2)) < 0:
                 break
-            else:
-                self._read_size(self._line + data[start:end])
-                start, self._line = end + 1, b""
-        return b"".join(body)
-
-    def _read_size(self, line: bytes) -> None:
-        if size := line.partition(b";")[0].strip():  # each chunk is followed by an empty line
             try:
-                self._left = max(int(size, 16), 0)
+                left = max(int(data[start:end].partition(b";")[0], 16), 0)
             except ValueError:  # the client meets the same error, and reports it
-                self._left = 0
-            self.ended = not self._left
+                left = 0
+            start, self.ended = end + 1, not left
+        self._line, self._left = data[start:][:MAX_LINE], left
+        return b"".join(body)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import http.client
 import io
+import socket
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -25,7 +26,7 @@ from stallwatch.http.clients.framing import Framing
 from stallwatch.http.deadlines import Expired
 from stallwatch.http.exchange import Exchange
 from stallwatch.http.target import Target
-from stallwatch.http.waiting import NO_DEADLINES, block, read_within_deadlines
+from stallwatch.http.waiting import read_within_deadlines
 from stallwatch.tracking.steps import current
 
 READ_SIZE = 1 << 16
@@ -83,7 +84,7 @@ class _Request(sending.Request):
 
     async def send(self, attempts: Attempts) -> tuple[Any, sending.Reply]:
         exchange, pool, connection = attempts.exchange, self._pool, self._connection
-        own = pool._get_timeout(self._options["timeout"])
+        own = pool._get_timeout(self._options.get("timeout", pool.timeout))
         own.start_connect()
         seconds = urllib3.Timeout.resolve_default_timeout
         connect = seconds(own.connect_timeout)
@@ -93,12 +94,11 @@ class _Request(sending.Request):
             "read": seconds(own.read_timeout),
         }
         options = {**self._options, "preload_content": False}
-        call = functools.partial(self._original, pool, connection, *self._args, **options)
         try:
             with _reporting(connection, exchange, tls=pool.scheme == "https"):
                 if self._tunnelled and connection.is_closed:  # by an earlier attempt
                     pool._prepare_proxy(connection)
-                response = block(exchange, call)
+                response = self._original(pool, connection, *self._args, **options)
         except BaseException:
             connection.close()
             raise
@@ -170,8 +170,9 @@ def _reporting(connection: Any, exchange: Exchange, *, tls: bool) -> Iterator[No
     def tapped(response_class: Any) -> Callable[..., Any]:
         def make(sock: Any, *args: Any, **options: Any) -> Any:
             response = response_class(sock, *args, **options)
-            if type(response.fp) is io.BufferedReader:
-                response.fp = io.BufferedReader(_Tap(response.fp.detach(), sock, exchange))
+            if type(raw := getattr(response.fp, "raw", None)) is socket.SocketIO:
+                raw.__class__ = _Tap
+                vars(raw).update(exchange=exchange, held=bytearray())
             return response
 
         return make
@@ -188,53 +189,46 @@ def _reporting(connection: Any, exchange: Exchange, *, tls: bool) -> Iterator[No
             del vars(connection)[name]
 
 
-class _Tap(io.RawIOBase):
-    """Lies between a socket and the buffer from which http.client reads a response."""
+class _Tap(socket.SocketIO):
+    """What a response's raw file turns into. It stays the same object, since clients such as
+    Docker's and botocore reach for it and for its socket."""
 
-    def __init__(self, raw: Any, sock: Any, exchange: Exchange) -> None:
-        self._raw, self._sock, self._exchange = raw, sock, exchange
-        self.reply: _Reply | None = None  # set once the headers have been read
-        self.held = bytearray()  # read from the socket, but not yet by the caller
-        self.muted = False
-
-    def readable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return int(self._raw.fileno())
+    _sock: Any
+    exchange: Exchange
+    held: bytearray  # read from the socket, but not yet by the caller
+    reply: _Reply | None = None  # set once the headers have been read
+    muted = False
 
     def readinto(self, buffer: Any) -> int | None:
         if self.muted:
             return None
-        if self.held:
-            data = bytes(self.held[: len(buffer)])
-            del self.held[: len(buffer)]
-        elif self.reply is None:
-            data = self.receive(len(buffer))
-        else:
-            data = self.reply.read_for_caller(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        if data := self.held[: len(buffer)]:
+            buffer[: len(data)] = data
+            del self.held[: len(data)]
+            return len(data)
+        if self.reply is None or self.reply.finished:
+            return self.receive(buffer)
+        return self.reply.read_for_caller(buffer)
 
-    def receive(self, size: int) -> bytes:
-        if self._exchange.deadlines is None:
-            return self._raw.read(size) or b""
-        own = self._sock.gettimeout()
+    def receive(self, buffer: Any) -> int | None:
+        if self.exchange.deadlines is None:
+            return super().readinto(buffer)
+        own = getattr(self._sock, "socket", self._sock).gettimeout()  # pyOpenSSL wraps it
 
-        def read(timeout: float | None) -> bytes:
+        def read(timeout: float | None) -> int | None:
             self._sock.settimeout(timeout)
             try:
-                return self._raw.read(size) or b""
+                return socket.SocketIO.readinto(self, buffer)
             finally:
                 self._sock.settimeout(own)
 
-        return read_within_deadlines(self._exchange, read, own, TimeoutError)
+        with self.exchange.deadlines:
+            return read_within_deadlines(self.exchange, read, own, TimeoutError)
 
     def close(self) -> None:
         if (reply := self.reply) is not None:
             self.reply = None
             reply.attempts.closed()
-        self._raw.close()
         super().close()
 
 
@@ -260,20 +254,19 @@ class _Reply(sending.Reply):
         if self._framing.ended:
             self.note(None)
 
-    def _receive(self, size: int) -> bytes:
-        with self.exchange.deadlines or NO_DEADLINES:
-            data: bytes = self._tap.receive(size)
-        if data:
-            self._see(data)
-        elif self._framing.ends_at_close or self.exchange.stopped:
-            self.note(None)
-        else:
+    def _receive(self, buffer: Any) -> int | None:
+        if size := self._tap.receive(buffer):
+            self._see(bytes(buffer[:size]))
+        elif size == 0 and not (self._framing.ends_at_close or self.exchange.stopped):
             raise _CutShort("the connection closed in the middle of the response")
-        return data
+        elif size == 0:
+            self.note(None)
+        return size  # type: ignore[no-any-return]
 
     async def read_ahead(self) -> bool:
-        self._tap.held += self._receive(READ_SIZE)
-        return True
+        size = self._receive(buffer := bytearray(READ_SIZE))
+        self._tap.held += buffer[: size or 0]
+        return size is not None
 
     async def drop(self) -> None:
         self.exchange.socket = None
@@ -282,9 +275,7 @@ class _Reply(sending.Reply):
             response.close()
         self._connection.close()
 
-    def read_for_caller(self, size: int) -> bytes:
-        if self.finished:
-            return self._tap.receive(size)  # type: ignore[no-any-return]
+    def read_for_caller(self, buffer: Any) -> int | None:
         exchange = self.exchange
         if (step := current()) is not exchange.step:
             self.attempts.join(step)
@@ -292,12 +283,12 @@ class _Reply(sending.Reply):
         try:
             if exchange.stopped:
                 raise Expired
-            return self._receive(size)
+            return self._receive(buffer)
         except BaseException as error:
             if (raised := self.attempts.cut(error)) is not error:
                 raise raised from raised.__cause__
             if isinstance(error, _CutShort):
-                return b""  # http.client says so in its own words
+                return 0  # http.client says so in its own words
             raise
         finally:
             exchange.busy = False
