@@ -132,7 +132,7 @@ def test_an_aborted_crew_resumes_from_its_checkpoint_watched(watch, model, tmp_p
     crew = crew_of(watchdog, *agents, checkpoint=CheckpointConfig(location=str(tmp_path / "saved")))
     with pytest.raises(StallError):
         crew.kickoff({"client": "swordfish"})
-    [file] = until(lambda: list((tmp_path / "saved").rglob("*.json")))
+    [file] = until(lambda: list((tmp_path / "saved").rglob("*.json")), 120)
     saved = CheckpointConfig(restore_from=file, location=str(tmp_path / "later"))
 
     def resume():

@@ -391,16 +391,16 @@ def test_the_same_failing_call_is_a_livelock_though_crewai_ends_it_as_a_success(
     def fail(key):
         raise ConnectionError("down")
 
-    llm = scripted(lambda results: [("fetch", {"key": "a"})] if len(results) < 4 else "eh", native)
-    watchdog = watch()
-    assert crew_of(watchdog, agent_of(llm, tools=[tool_of("fetch", fail)])).kickoff().raw == "eh"
+    llm = scripted(lambda results: [("fetch", {"key": "a"})] if len(results) < 5 else "eh", native)
+    watchdog, agent = watch(), agent_of(llm, tools=[tool_of("fetch", fail)], max_iter=5)
+    assert crew_of(watchdog, agent).kickoff().raw == "eh"
     assert [(each.kind, each.cycle) for each in watchdog.opened] == [("livelock", ["fetch"])]
 
 
 def test_a_loop_on_a_tool_that_the_model_made_up_does_not_name_it(watch):
-    llm = scripted(lambda results: [("swordfish", {"key": "a"})] if len(results) < 4 else "eh")
+    llm = scripted(lambda results: [("swordfish", {"key": "a"})] if len(results) < 5 else "eh")
     watchdog = watch()
-    crew_of(watchdog, agent_of(llm, tools=[tool_of("fetch", str)])).kickoff()
+    crew_of(watchdog, agent_of(llm, tools=[tool_of("fetch", str)], max_iter=5)).kickoff()
     [incident] = watchdog.opened
     assert incident.cycle == ["unknown tool"]
     assert "swordfish" not in incident.to_json()

@@ -212,8 +212,15 @@ def looping(write, done):
     return Edit()
 
 
-def test_a_loop_through_parallel_branches_that_changes_nothing_is_a_livelock(watch):
+def test_a_loop_in_which_a_crew_gives_the_same_answer_is_a_livelock(watch):
     flow = looping(lambda flow: crew_of(None, clerk(str)).kickoff(), lambda flow: False)
+    with pytest.raises(StallError) as raised:
+        watched(flow, watch(on_stall="abort")).kickoff()
+    assert raised.value.incident.kind == "livelock"
+
+
+def test_a_loop_through_parallel_branches_that_changes_nothing_is_a_livelock(watch):
+    flow = looping(lambda flow: None, lambda flow: False)
     with pytest.raises(StallError) as raised:
         watched(flow, watch(on_stall="abort")).kickoff()
     incident = raised.value.incident
@@ -259,7 +266,7 @@ def test_a_flow_that_polls_is_a_stall_at_its_limit_and_no_livelock(simulate):
     began = watchdog.clock()
     watched(Poll(), watchdog).kickoff()
     [incident] = watchdog.opened
-    assert (incident.kind, "poll" in incident.summary) == ("stall", True)
+    assert (incident.kind, "repeated" in incident.summary) == ("stall", True)
 
 
 def test_a_join_that_fired_on_an_earlier_lap_is_no_dead_end(watch):

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from support import run_program
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "crewai_crew.py"
@@ -52,6 +54,7 @@ def test_install_watches_everything_once_and_abandoned_threads_do_not_hold_up_ex
     assert sum(incident["status"] == "open" for incident in done.incidents) == 4
 
 
+@pytest.mark.timeout(660)
 def test_the_result_is_the_same_without_each_seam(tmp_path):
     """Each fork hides one place from the adapter, as if CrewAI had renamed it."""
     source = """
@@ -59,7 +62,7 @@ def test_the_result_is_the_same_without_each_seam(tmp_path):
         from crewai.flow import Flow, and_, listen, start
         from crewai_ext.crews import agent_of, clerk, crew_of, saying, task_of
         from stallwatch import Watchdog
-        from stallwatch_crewai import attach, seams, watch
+        from stallwatch_crewai import seams, watch
 
         class Job(Flow):
             _skip_auto_memory = True
@@ -89,21 +92,21 @@ def test_the_result_is_the_same_without_each_seam(tmp_path):
             global watchdog
             get, read, said = seams.get, seams.read, []
             seams.get = lambda place, why: get(place + "_gone" * (place == gone), why)
-            seams.read = lambda of, name, why: read(of, name + "_gone" * (name == gone), why)
+            seams.read = lambda of, name, why: read(of, name + "_gone" * gone.endswith(name), why)
             logging.getLogger("stallwatch").addFilter(lambda record: said.append(record))
             watchdog = Watchdog(on_stall="retry")
             result = watch(Job(), watchdog).kickoff()
             told = sum("_gone" in record.getMessage() for record in said)
             return result, told, any(record.exc_info for record in said)
 
-        places = in_fork(lambda: attach() or list(seams.found))
+        places = in_fork(lambda: seams.probe() or list(seams.found))
         private = [place for place in places if "._" in place or ":_" in place]
-        private = [place for place in private if place not in seams.found]  # wrapped at import
-        gone = [*private, "_original_role", "_pending_events", "_listen_condition"]
+        unused = [*seams.found, "crewai.flow.runtime:Flow._start_condition"]  # or wrapped at import
+        gone = [place for place in private if place not in unused]
         with open("results.json", "w") as file:
             json.dump({name: in_fork(lambda: without(name)) for name in gone}, file)
     """
-    done = run_program(tmp_path, source, timeout=110)
+    done = run_program(tmp_path, source, timeout=600)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results) > 10

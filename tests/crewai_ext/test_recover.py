@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 
 import pytest
-from crewai import Crew, Process, Task
+from crewai import LLM, Crew, Process, Task
 from crewai.flow import Flow, start
 from crewai_ext.crews import (
     KICKOFFS,
     Flaky,
+    Scripted,
     Wedged,
     agent_of,
     asking_for,
@@ -23,6 +24,7 @@ from crewai_ext.crews import (
 
 import stallwatch_crewai
 from stallwatch import StallError
+from support.model_server import Call
 
 both_protocols = pytest.mark.parametrize("native", [True, False], ids=["native", "react"])
 both_hangs = pytest.mark.parametrize("kind", [Flaky, Wedged])
@@ -123,3 +125,32 @@ def test_a_flows_method_aborts_the_run_whose_incident_has_the_flows_id(watchdog)
             flow.kickoff(inputs)
         assert raised.value.incident.ids == {"flow_id": wanted}
     assert fetch.calls == 2
+
+
+@both_protocols
+def test_a_note_ends_a_loop_and_stays_out_of_the_agents_history(watch, native):
+    class Listening(Scripted):
+        def call(self, messages, *args, **kwargs):
+            if "[stallwatch]" in messages[-1]["content"]:
+                return "Final Answer: none"
+            return super().call(messages, *args, **kwargs)
+
+    def script(results):
+        return [(("read", "seek")[len(results) % 2], {"key": "a"})]
+
+    llm = Listening(model="scripted", script=script, native=native)
+    agent = agent_of(llm, tools=[tool_of("read", str), tool_of("seek", str)])
+    watchdog = watch(on_stall="recover")
+    assert crew_of(watchdog, agent).kickoff().raw.endswith("none")
+    assert "[stallwatch]" not in str(agent.agent_executor.messages)
+    assert [each.kind for each in watchdog.opened] == ["livelock"]
+
+
+def test_the_usage_that_a_provider_reports_counts_towards_a_cap(watch, model):
+    model.script = lambda request: Call("page", key=str(len(model.requests)))  # 2 tokens each
+    llm = LLM(model="openai/gpt-4o-mini", base_url=model.url, api_key="none")
+    watchdog = watch(caps={"tokens": 7}, on_stall="recover")
+    with pytest.raises(StallError) as raised:
+        crew_of(watchdog, agent_of(llm, tools=[tool_of("page", str)], max_iter=500)).kickoff()
+    assert raised.value.incident.kind == "runaway"
+    assert len(model.requests) >= 4

@@ -3,10 +3,9 @@
 CrewAI's own names hold prompts, kickoff inputs, command lines and URLs.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from stallwatch.adapter import Tags, guarded
+from stallwatch.adapter import Tags
 from stallwatch_crewai.base import adapter
 from stallwatch_crewai.marks import agents_of
 
@@ -50,29 +49,18 @@ def flow_name(flow: Any) -> str:
     return type(flow).__name__ if is_crewais or not flow.name else str(flow.name)
 
 
-def copying(original: Callable[..., Any]) -> Callable[..., Any]:
-    def copy(source: Any, *args: Any, **kwargs: Any) -> Any:
-        made = original(source, *args, **kwargs)
-        with guarded("following a copy"):
-            if mark := adapter.marks.get(source):
-                adapter.marks.set(made, mark)
-            if hasattr(source, "role") and (role := role_of(source)) != source.role:
-                _roles.set(made, role)
-        return made
-
-    return copy
+def note_copy(made: Any, source: Any, *args: Any, **kwargs: Any) -> None:
+    if mark := adapter.marks.get(source):
+        adapter.marks.set(made, mark)
+    if hasattr(source, "role") and (role := role_of(source)) != source.role:
+        _roles.set(made, role)
 
 
-def restoring(original: Callable[..., Any]) -> Callable[..., Any]:
-    def restore(crew: Any, *args: Any, **kwargs: Any) -> Any:
-        with guarded("naming restored agents"):
-            inputs = [(str(value), key) for key, value in (crew.checkpoint_inputs or {}).items()]
-            inputs.sort(key=lambda pair: -len(pair[0]))
-            for agent in agents_of(crew):
-                role = agent.role
-                for value, key in inputs:
-                    role = role.replace(value, f"{{{key}}}") if value.strip() else role
-                _roles.set(agent, role)
-        return original(crew, *args, **kwargs)
-
-    return restore
+def note_restore(crew: Any, *args: Any, **kwargs: Any) -> None:
+    """A checkpoint has the roles as filled in, and the inputs that they were filled with."""
+    inputs = [(str(value), key) for key, value in (crew.checkpoint_inputs or {}).items()]
+    for agent in agents_of(crew):
+        role = agent.role
+        for value, key in sorted(inputs, key=lambda pair: -len(pair[0])):
+            role = role.replace(value, f"{{{key}}}") if value.strip() else role
+        _roles.set(agent, role)

@@ -7,8 +7,19 @@ from typing import Any
 
 from crewai.agent.core import AgentExecutor  # type: ignore[attr-defined]
 
-from stallwatch.adapter import Compared, Pause, Step, current, inside, start_over
-from stallwatch_crewai import calls, crews, flows, marks, names, own_work, pool_jobs, values
+from stallwatch.adapter import (
+    After,
+    Before,
+    Compared,
+    Pause,
+    Step,
+    Wrapper,
+    current,
+    cut_off,
+    inside,
+    start_over,
+)
+from stallwatch_crewai import calls, crews, events, flows, marks, names, own_work, pool_jobs, values
 from stallwatch_crewai.base import adapter
 
 _CREW = "crewai.crew:Crew"
@@ -17,34 +28,29 @@ _BASE_AGENT = "crewai.agents.agent_builder.base_agent:BaseAgent"
 _FLOW = "crewai.flow.runtime:Flow"
 _MEMORY = "crewai.memory.unified_memory:Memory"
 _KNOWLEDGE = "crewai.knowledge.knowledge:Knowledge"
+_TOOL_USAGE = "crewai.tools.tool_usage:ToolUsage"
 _BUS = "crewai.events.event_bus:CrewAIEventsBus"
 _EXECUTOR = f"{AgentExecutor.__module__}:AgentExecutor"  # it has moved within 1.15
 
 
-def _retrying(step: Step, *args: Any) -> nullcontext[None]:
-    start_over(step)
-    return nullcontext()
+def _first(act: Callable[[Step], object]) -> Wrapper:
+    """Does something to the current step as the call begins."""
+    return inside(lambda step, *args: nullcontext(act(step)))
 
 
-def _backing_off(original: Callable[..., float]) -> Callable[..., float]:
+def _back_off(seconds: float, *args: Any, **kwargs: Any) -> None:
     """The delay before CrewAI tries again after a provider's 429."""
-
-    def delay(*args: Any, **kwargs: Any) -> float:
-        seconds = original(*args, **kwargs)
-        if (step := current()) is not None:
-            step.excuse(seconds)
-        return seconds
-
-    return delay
+    if (step := current()) is not None:
+        step.excuse(seconds)
 
 
 # From the import on: a copy that is made before any mark must keep its role's placeholders.
 adapter.add(
     {
         "following copied and restored crews": {
-            f"{_CREW}.copy": names.copying,
-            f"{_BASE_AGENT}.copy": names.copying,
-            f"{_CREW}._restore_runtime": names.restoring,
+            f"{_CREW}.copy": After(names.note_copy),
+            f"{_BASE_AGENT}.copy": After(names.note_copy),
+            f"{_CREW}._restore_runtime": Before(names.note_restore),
         }
     },
     at_once=True,
@@ -75,8 +81,8 @@ adapter.add(
         },
         "watching model calls": {"crewai.llms.base_llm:BaseLLM*.call,acall": calls.ModelCall},
         "counting tokens and cached tool calls": {
-            f"{_BUS}.emit": calls.emitting,
-            "crewai.tools.tool_usage:ToolUsage._check_tool_repeated_usage": calls.refusing_repeats,
+            f"{_BUS}.emit": Before(events.read_event),
+            f"{_TOOL_USAGE}._check_tool_repeated_usage": After(events.note_refusal),
         },
         "replacing an abandoned parallel tool call": {
             f"{_EXECUTOR}._execute_single_native_tool_call": pool_jobs.parallel_call
@@ -98,9 +104,13 @@ adapter.add(
             f"{_CREW}.kickoff_for_each,kickoff_for_each_async,akickoff_for_each": inside(
                 lambda step, *args: step.fanning_out()
             ),
-            "crewai.utilities.converter:Converter.to_pydantic,ato_pydantic,to_json": inside(
-                _retrying
+            "crewai.utilities.converter:Converter.to_pydantic,ato_pydantic,to_json": _first(
+                start_over
             ),
+        },
+        "reporting a loop that CrewAI cuts off": {
+            f"{module}:handle_max_iterations_exceeded": _first(cut_off)
+            for module in (AgentExecutor.__module__, "crewai.lite_agent")
         },
         "excusing human input": dict.fromkeys(
             [
@@ -113,7 +123,7 @@ adapter.add(
         ),
         "excusing rate limits": {
             "crewai.utilities.rpm_controller:RPMController.check_or_wait": Pause(),
-            "?crewai.llms.retry:get_retry_delay_seconds": _backing_off,
+            "?crewai.llms.retry:get_retry_delay_seconds": After(_back_off),
         },
         "keeping our callback off a crew's agents, and out of its warnings": {
             "crewai.crews.utils:setup_agents": marks.without_our_callback,
