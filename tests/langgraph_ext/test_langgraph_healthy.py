@@ -22,6 +22,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from stallwatch.adapter import current
+from stallwatch.adapter.seams import find
 from stallwatch_langgraph import StallwatchCallback, seams
 from support import run_program
 from support.graphs import MODES, chat, config, line_of, run
@@ -214,7 +215,8 @@ def test_every_seam_is_there(dog):
 
 def test_a_seam_that_is_gone_is_said_once_and_changes_no_result(tmp_path):
     seams.probe()
-    places = [place for place in seams.found if "Base" not in place or "langchain" in place]
+    wrapped = [place for place in seams.found if hasattr(find(place), "__wrapped__")]
+    places = [place for place in wrapped if "Base" not in place or "langchain" in place]
     source = f"""
         import functools, importlib, os
         from langchain_core.language_models import FakeListChatModel
@@ -285,3 +287,25 @@ def test_what_a_node_streams_is_progress(timed):
 
     chunks = line_of(State, talk).stream({}, config(timed), stream_mode="custom")
     assert list(chunks) == list(range(10))
+
+
+def test_install_watches_graphs_but_no_model_tool_or_chain_outside_one(tmp_path):
+    source = """
+        import stallwatch
+        from langchain_core.language_models import FakeListChatModel
+        from langchain_core.runnables import RunnableLambda
+        from langchain_core.tools import tool
+        from langgraph.graph import START, StateGraph
+        from stallwatch.adapter import current
+        stallwatch.install()
+        def say(word=None):
+            print(current() and current().kind)
+        class Model(FakeListChatModel):
+            def _call(self, *args, **kwargs):
+                return str(say())
+        Model(responses=[]).invoke("x")
+        tool("say", description="?")(say).invoke("x")
+        RunnableLambda(say).invoke("x")
+        StateGraph(dict).add_node(say).add_edge(START, "say").compile().invoke({})
+    """
+    assert run_program(tmp_path, source).stdout.split() == ["None", "None", "None", "node"]

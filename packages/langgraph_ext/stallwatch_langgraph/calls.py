@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -17,6 +18,7 @@ from stallwatch.adapter import (
     Internal,
     Mark,
     Model,
+    Tags,
     Tool,
     distinct,
     is_stopped,
@@ -29,15 +31,31 @@ _MODEL_NAMES = ("model_name", "model", "model_id", "deployment_name")
 _MAX_REPLY = 64_000  # characters of a streamed reply that are compared
 
 
+_keys: Tags[tuple[list[str], list[str]]] = Tags()  # of a tool's last input: all, and the model's
+
+
+def _without_injected(tool: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """LangChain reads the tool's whole schema for this, so its answer is kept."""
+    if (keys := _keys.get(tool)) is None or keys[0] != list(given):
+        _keys.set(tool, keys := (list(given), list(tool._filter_injected_args(given))))
+    return {key: given[key] for key in keys[1]}
+
+
+@lru_cache(maxsize=256)
+def _name_fields(kind: Any) -> list[str]:
+    """Asking a pydantic model for an attribute that it lacks is slow."""
+    return [name for name in _MODEL_NAMES if name in kind.model_fields or hasattr(kind, name)]
+
+
 class ToolRun(Tool):
-    starts_runs, merges = True, False
+    starts_runs, needs_mark, merges = True, True, False
 
     def find_mark(self, tool: Any, /, *_: Any, **options: Any) -> Mark | None:
         return mark_in(self, options.get("metadata"), options.get("callbacks"), tool.callbacks)
 
     def begin(self, tool: Any, /, tool_input: Any, *_: Any, **options: Any) -> Step | None:
         if type(tool_input) is dict and hasattr(tool, "_filter_injected_args"):
-            tool_input = tool._filter_injected_args(tool_input)
+            tool_input = _without_injected(tool, tool_input)
         self.call_id = options.get("tool_call_id")
         self.answers_model = self.call_id is not None
         step = self.new_step(tool.name, tool_input)
@@ -66,11 +84,11 @@ class ToolRun(Tool):
 
 
 class _ModelCall(Model):
-    starts_runs = True
+    starts_runs = needs_mark = True
 
     def model_step(self, input: object, options: dict[str, Any]) -> Step:
         model = self.owner
-        names = (getattr(model, each, None) for each in _MODEL_NAMES)
+        names = (getattr(model, each, None) for each in _name_fields(type(model)))
         # Some integrations put their endpoint's URL in the place of a name.
         chosen = (each for each in names if isinstance(each, str) and each and "://" not in each)
         step = self.new_step(next(chosen, type(model).__name__), input)

@@ -96,14 +96,13 @@ class Chain(Entry):
     """A runnable that is no graph is a run where it has the callback, and else no step at all."""
 
     kind = "chain"
-    winds_down = merges = False
+    needs_mark, winds_down, merges = True, False, False
 
     def find_mark(self, chain: Any, /, input: Any, config: Any = None, *_: Any, **__: Any) -> Any:
-        self.ours = config and mark_in(self, config.get("metadata"), config.get("callbacks"))
-        return self.ours or None
+        return mark_in(self, config.get("metadata"), config.get("callbacks")) if config else None
 
     def begin(self, chain: Any, /, input: Any, config: Any = None, *_: Any, **__: Any) -> Any:
-        if self.parent is not None or not self.ours:
+        if self.parent is not None:
             return None
         return self.new_step(config.get("run_name") or chain.get_name(), input, **_ids(config))
 

@@ -84,3 +84,13 @@ seams.add(
         "comparing values": values.COMPARED,
     }
 )
+
+# The private attributes that are read, for `stallwatch check`.
+for _owner, _names in {
+    "langgraph.pregel._loop:PregelLoop": "channels,stream_keys,status,tasks,config,input",
+    "langgraph.types:PregelExecutableTask": "proc,writers,writes,path",
+    "langgraph.store.base.batch:AsyncBatchedBaseStore": "_task",
+    _CHAT: "_convert_input",
+}.items():
+    for _name in _names.split(","):
+        seams.private(f"{_owner}.{_name}", "following a graph")

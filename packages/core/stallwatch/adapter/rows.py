@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from stallwatch.adapter.specs import note_content
 from stallwatch.adapter.wrappers import inside
 from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.steps import Step, current
@@ -60,7 +59,8 @@ class Tokens:
         def on_token(*args: Any, **kwargs: Any) -> Any:
             if (step := current()) is not None:
                 try:
-                    note_content(step, read(*args, **kwargs))
+                    if content := read(*args, **kwargs):
+                        step.streamed(None if content is True else content)
                 except Exception as error:
                     fault("reading a token", error)
                 if step.recovery is not None:

@@ -58,7 +58,7 @@ class Runner:
             if call.starts_runs:
                 call.marks = self.marks
                 call.mark = call.find_mark(*args, **kwargs)
-                if call.parent is None:
+                if call.parent is None and not call.needs_mark:
                     call.mark = self.marks.or_default(call.mark)
             if call.parent is None and call.mark is None:
                 return call, None
@@ -140,6 +140,8 @@ def _show(call: Spec, step: Step, item: object) -> None:
 
 def _attempt(call: Spec) -> Any:
     step: Any = CURRENT.get()  # not the step that `begin` made, if a new thread has taken over
+    if type(call).around is Spec.around:
+        return call.attempt(step)
     with call.around(step):
         return call.attempt(step)
 

@@ -31,6 +31,7 @@ class Spec(Call):
     kind: ClassVar[str] = "step"
     shape: ClassVar[Shape | None] = None  # for a function whose definition doesn't show it
     starts_runs: ClassVar[bool] = False  # outside a run it starts one, if it is marked
+    needs_mark: ClassVar[bool] = False  # and then `install` doesn't count as a mark
     repeatable: ClassVar[bool] = True  # recovery may run it again, or replace its result
     # A call on the object whose step is current is part of that step, as when a subclass calls
     # its base or `invoke` calls `stream`.
@@ -173,14 +174,8 @@ class Model(_ToolOrModel):
 
     def on_item(self, step: Step, item: Any) -> None:
         self.tokens += self.usage(item) or 0
-        note_content(step, self.text_of(item))
-
-
-def note_content(step: Step, content: str | bool | None) -> None:
-    if content is True:
-        step.streamed()
-    elif content:
-        step.streamed(content)
+        if content := self.text_of(item):
+            step.streamed(None if content is True else content)
 
 
 class InternalStep(Step):
