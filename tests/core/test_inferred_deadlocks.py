@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from stallwatch import Recover, StallError, watched
@@ -269,6 +270,15 @@ def test_a_cycle_is_no_deadlock_if_a_timer_will_cancel_a_member(simulate, cancel
             await task
 
     assert pytest.importorskip(loop).run(is_reported(simulate(), work)) == (cancel is by_nobody)
+
+
+async def test_a_cycle_inside_an_anyio_deadline_is_no_deadlock(simulate):
+    async def work():
+        with anyio.fail_after(600):
+            async with (lock := asyncio.Lock()), anyio.create_task_group() as group:
+                group.start_soon(take, lock)
+
+    assert not await is_reported(simulate(), work)
 
 
 async def test_a_timeout_around_the_whole_run_does_not_excuse_a_deadlock(simulate):

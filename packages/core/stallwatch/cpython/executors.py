@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import gc
-import threading
 from contextvars import Context
 from functools import partial
 from types import FrameType
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stallwatch.cpython.frames import function_of
 from stallwatch.cpython.variables import MISSING, attribute, is_a, local
+from stallwatch.cpython.workers import all_threads
 
 POOL_JOB = "concurrent.futures.thread._WorkItem.run"
 _WORKER = "concurrent.futures.thread._worker"
@@ -70,7 +70,7 @@ def processes_of(pool: Any) -> list[int]:
 
 def processes_behind(future: object) -> list[int] | None:
     """The workers of the process pool that has this future's job."""
-    for thread in threading.enumerate():
+    for thread in all_threads():
         if type(thread).__name__ == "_ExecutorManagerThread":
             items = list(attribute(thread, "pending_work_items").values())
             if any(item.future is future for item in items):

@@ -23,6 +23,11 @@ def thread_with(ident: object) -> threading.Thread | None:
     return thread
 
 
+def all_threads() -> list[threading.Thread]:
+    """`threading.enumerate` without its lock, which may be gevent's, or held by a stuck thread."""
+    return list(threading._active.values())  # type: ignore[attr-defined]
+
+
 def owner_of(lock: Any) -> int | None:
     """The thread that holds an RLock."""
     found = re.search(r"owner=(\d+)", repr(lock))

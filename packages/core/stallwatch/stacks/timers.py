@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stallwatch.cpython import coroutines as inside
 from stallwatch.cpython.coroutines import Timer
 from stallwatch.cpython.variables import attribute, is_a, used_by, within_reach
+from stallwatch.cpython.workers import all_threads
 from stallwatch.tracking.steps import CURRENT
 
 
@@ -27,7 +27,7 @@ def is_in_step(timer: Timer) -> bool:
 def timers(loops: Iterable[Any]) -> Iterator[Timer]:
     for loop in loops:
         yield from inside.timers_of(loop)
-    for thread in threading.enumerate():
+    for thread in all_threads():
         if any(kind.__name__ == "Timer" for kind in type(thread).__mro__):
             yield Timer([attribute(thread, name) for name in ("function", "args", "kwargs")], None)
 
