@@ -374,8 +374,9 @@ def test_a_process_pool_of_the_stuck_step_is_ended(tmp_path):
     source = """
         import stallwatch, time
         from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
         with stallwatch.Watchdog(stall_after=1, on_stall="abort").run("r"):
-            with ProcessPoolExecutor(1) as pool:
+            with ProcessPoolExecutor(1, get_context("fork")) as pool:
                 pool.submit(time.sleep, 600).result()
     """
     done = run_program(tmp_path, source)

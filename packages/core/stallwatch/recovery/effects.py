@@ -8,7 +8,7 @@ that its own retry would not run them again; a retry of any step further out sti
 from __future__ import annotations
 
 from stallwatch.model.policy import Policies
-from stallwatch.recovery.stops import Plan, state_of
+from stallwatch.recovery.stops import Plan, StepState, state_of
 from stallwatch.tracking.steps import Step
 
 
@@ -27,8 +27,12 @@ def forbid_retry(step: Step) -> None:
 
 def note_end(policies: Policies, step: Step) -> None:
     """On the step's own thread, as it closes."""
-    if step.recovery is None and step.kind != "tool" and not policies.table:
-        return
+    if step.recovery is None:  # the two common cases
+        if step.kind != "tool" and not policies.table:
+            return
+        above = parent.recovery if (parent := step.parent) and not parent.closed else None
+        if isinstance(above, StepState) and above.has_effects:
+            return
     state = None if step.recovery is None else state_of(step)
     # Being stopped for a retry of a step around it is no end: the user has asked for that retry.
     is_redone = state and state.interrupted and state.stop and state.stop.plan is Plan.RETRY

@@ -22,14 +22,21 @@ _stopped: dict[Interrupts, FrameType] = {}
 
 
 def forbid(interrupts: Interrupts, frames: list[FrameType]) -> None:
+    for ended in [
+        each for each in list(_stopped) if each.step.closed
+    ]:  # if its watchdog has closed
+        allow(ended)
     if frames:
         _stopped[interrupts] = frames[0]
-        _checking.hold(interrupts)
+        _checking.hold(interrupts.step.run.host)
 
 
 def allow(interrupts: Interrupts) -> None:
-    if _stopped.pop(interrupts, None) is not None:
-        _checking.release(interrupts)
+    host = interrupts.step.run.host
+    if _stopped.pop(interrupts, None) and all(
+        each.step.run.host is not host for each in list(_stopped)
+    ):
+        _checking.release(host)
 
 
 def check(sends: bool = False) -> None:

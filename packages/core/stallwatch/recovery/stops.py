@@ -238,10 +238,6 @@ class StepState:
         self.exit: BaseException | None = None  # the Ctrl-C that an interrupt came on top of
 
     @property
-    def stopping(self) -> bool:
-        return self.stop is not None
-
-    @property
     def stopped(self) -> bool:
         return (stop := self.stop) is not None and stop.status in (Status.IN_FORCE, Status.ANSWERED)
 

@@ -81,7 +81,7 @@ class Recovery(Protocol):
     interrupted: bool
 
     @property
-    def stopping(self) -> bool: ...
+    def stop(self) -> object: ...
     @property
     def stopped(self) -> bool: ...
     def error_within(self, step: Step, *, new_work: bool) -> BaseException | None: ...
@@ -234,7 +234,7 @@ class Step:
         run, parent = self.run, self.parent
         if parent is not None and (parent.recovery or run.recovery):
             for around in (parent.recovery, run.recovery):
-                if around and (refusal := around.refusal(self)):
+                if around and around.stop and (refusal := around.refusal(self)):
                     raise refusal
         self.started = self.alive = now = run.clock()
         run.steps[self] = None
@@ -306,7 +306,7 @@ class Step:
         self.input = self.output = self.job = self.context = self.task = self.greenlet = None
         self.io = None
         # What is left of a stopped step still raises its framework's error.
-        if self.recovery is None or not self.recovery.stopping:
+        if self.recovery is None or self.recovery.stop is None:
             self.origin = None
 
     def forget(self) -> None:
@@ -444,7 +444,7 @@ class Step:
     @property
     def stopping(self) -> bool:
         """Whether recovery has asked for this step to stop."""
-        return self.recovery is not None and self.recovery.stopping
+        return self.recovery is not None and self.recovery.stop is not None
 
     @property
     def stopped(self) -> bool:
