@@ -19,10 +19,16 @@ from stallwatch.adapter import (
     Mark,
     Model,
     Pause,
+    Seams,
     Tokens,
     Tool,
+    as_scope,
+    as_step,
+    as_stream,
     current,
+    iterate,
     next_try,
+    scope,
 )
 from support import line_with
 
@@ -387,3 +393,20 @@ def test_a_stream_that_hangs_after_its_first_item_is_stopped_at_its_own_line(wat
         asyncio.run(read(stream())) if awaited else list(stream())
     line = line_with("async row" if awaited else "sync row", __file__)
     assert stopped.value.incident.culprits[0].where.endswith(line)
+
+
+def test_places_can_be_wrapped_without_a_table(package, watch):
+    def begin(owner, given):
+        return scope(type(owner).__name__, "step", dog)
+
+    def read(start, *args):
+        return iterate(begin(*args), start)
+
+    seams, dog, core = Seams("toy"), watch(), f"{package}.core"
+    for _ in range(2):
+        assert seams.wrap(f"{core}:Team.run", "teams", as_scope(begin))
+    seams.wrap(f"{core}:Team.stream", "streams", as_stream(read, awaited=False))
+    seams.wrap(f"{core}:Tool.call", "tools", as_step(begin))
+    toy = importlib.import_module(core)
+    assert toy.Team().run(lambda: toy.Tool().call(path)) == ["Team", "Tool"]
+    assert list(toy.Team().stream(path() for _ in "a")) == [["Team"]]

@@ -9,7 +9,7 @@ from stallwatch.adapter.detached import DetachedStep, OpenEndedRun
 from stallwatch.adapter.marks import Mark, RunId, Tags, chosen, joins, scope
 from stallwatch.adapter.rows import After, AllOrNone, Before, Compared, Pause, Tokens
 from stallwatch.adapter.running import blocked_in, is_stopped, stopped_inside
-from stallwatch.adapter.seams import Seams, Wrapper, for_each_subclass, wrap_methods
+from stallwatch.adapter.seams import Seams, Wrapper, wrap_methods
 from stallwatch.adapter.specs import (
     Entry,
     Internal,
@@ -22,7 +22,7 @@ from stallwatch.adapter.specs import (
     next_try,
 )
 from stallwatch.adapter.table import Adapter
-from stallwatch.adapter.wrappers import Begin, as_scope, as_step, as_stream, begun, inside
+from stallwatch.adapter.wrappers import as_scope, as_step, as_stream, inside
 from stallwatch.cpython.frames import innermost_own_line
 from stallwatch.integrations.mcp import explain_mcp_wait
 from stallwatch.model.extras import require
@@ -30,12 +30,12 @@ from stallwatch.model.guard import fault, guarded, warn_once
 from stallwatch.recovery.effects import forbid_retry, keep_results
 from stallwatch.recovery.replacements import STOPPED_CALL
 from stallwatch.tracking.calls import Call
-from stallwatch.tracking.fingerprint import UNKNOWN, State, compare_by, fingerprint
+from stallwatch.tracking.fingerprint import UNKNOWN, State, fingerprint
 from stallwatch.tracking.notes import with_note
 from stallwatch.tracking.prompts import ASK, RESULT
 from stallwatch.tracking.remote import RemoteWait
 from stallwatch.tracking.repeats import cut_off, distinct, start_over
-from stallwatch.tracking.steps import CURRENT, Run, Step, Wait, current
+from stallwatch.tracking.steps import CURRENT, Run, Step, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 
 __all__ = [
@@ -48,7 +48,6 @@ __all__ = [
     "After",
     "AllOrNone",
     "Before",
-    "Begin",
     "Call",
     "Compared",
     "DetachedStep",
@@ -69,7 +68,6 @@ __all__ = [
     "Tags",
     "Tokens",
     "Tool",
-    "Wait",
     "Work",
     "Wrapper",
     "aiterate",
@@ -77,19 +75,16 @@ __all__ = [
     "as_scope",
     "as_step",
     "as_stream",
-    "begun",
     "blocked_in",
     "call_of",
     "chosen",
     "closing_stream",
-    "compare_by",
     "current",
     "cut_off",
     "distinct",
     "explain_mcp_wait",
     "fault",
     "fingerprint",
-    "for_each_subclass",
     "forbid_retry",
     "guarded",
     "in_background",
