@@ -481,7 +481,7 @@ def test_an_application_that_is_installed_gets_its_own_line(tmp_path):
     )
     done = run_program(tmp_path, "import shop; shop.main()", env={"PYTHONPATH": str(folder)})
     [culprit] = done.incidents[0]["culprits"]
-    assert culprit["where"].endswith("stock.py:3")
+    assert culprit["where"] == "shop/stock.py:3"
     assert "inside acme.get" in culprit["detail"]
 
 
@@ -525,7 +525,7 @@ def test_a_thread_that_holds_up_the_exit_is_tied_to_the_step_that_left_it(tmp_pa
     [culprit] = incident["culprits"]
     assert (incident["kind"], culprit["path"][:2]) == ("exit_hang", ["report", "publish"])
     assert culprit["where"] == "app.py:5"
-    assert culprit["detail"].endswith("the thread was started at app.py:8")
+    assert culprit["detail"].endswith("the thread was started at app.py:8") == ("Thread" in start)
     assert advice in incident["advice"]
 
 

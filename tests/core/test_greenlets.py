@@ -53,3 +53,16 @@ def test_a_hung_greenlet_is_reported_with_its_own_line_and_wait(tmp_path, librar
     assert sorted((c["path"][0], c["blocked_on"], c["where"]) for c in culprits) == sorted(
         (f"on_{kind}", kind, f"app.py:{7 + 2 * index}") for index, kind in enumerate(kinds)
     ), done.stderr
+
+
+def test_a_greenlet_that_is_dropped_inside_a_step_ends_at_once(simulate):
+    greenlet, ended = pytest.importorskip("greenlet"), []
+
+    def work():
+        try:
+            greenlet.getcurrent().parent.switch()
+        finally:
+            ended.append(True)
+
+    greenlet.greenlet(simulate().run("r").call).switch(work)
+    assert ended

@@ -155,3 +155,24 @@ def test_reading_frames_that_come_and_go_never_crashes(tmp_path):
 
 def test_everything_can_be_read_on_this_python():
     assert set(self_test().values()) == {True}
+
+
+async def test_a_large_reading_sets_off_no_collection_and_leaves_the_thresholds(simulate):
+    async def work():
+        await asyncio.gather(*(asyncio.wait([asyncio.Future()]) for _ in range(1000)))
+
+    def collections_in_a_look():
+        dog.clock.now += 1
+        gc.collect()
+        before = gc.get_stats()[1]["collections"]
+        gc.enable()
+        dog.look()
+        gc.disable()
+        return gc.get_stats()[1]["collections"] - before
+
+    dog, thresholds = simulate(), gc.get_threshold()
+    task = asyncio.create_task(dog.run("r").acall(work))
+    await asyncio.sleep(0.01)
+    assert await asyncio.to_thread(collections_in_a_look) == 0
+    assert gc.get_threshold() == thresholds
+    task.cancel()

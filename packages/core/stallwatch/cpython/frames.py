@@ -2,74 +2,22 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import PurePath
 from types import FrameType, FunctionType, MethodType, ModuleType
 
-from stallwatch.cpython.threads import RLock, real_ident
+from stallwatch.cpython.collector import collector_paused
+from stallwatch.cpython.threads import real_ident
 from stallwatch.cpython.variables import is_a
-
-ROOM_FOR_A_LOOK = 199_999  # objects
-
-_usual_thresholds: list[int] = []
-_collector = RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_collector.acquire,
-        after_in_parent=_collector.release,
-        after_in_child=_collector.release,
-    )
-    os.register_at_fork(after_in_child=lambda: _restore_thresholds())
 
 _DEBUGGER_STOPS = frozenset({"interaction", "do_wait_suspend", "_do_wait_suspend"})
 _DEBUGGERS = ("bdb", "pydevd")
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """For a call of `sys._current_frames`, which holds the lock that threads need to start and
-    end. Before 3.12 the collector can run in there, and a finaliser can then freeze the process."""
-    if sys.version_info >= (3, 12):
-        yield
-        return
-    with _collector:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
-
-
-@contextmanager
-def collector_deferred() -> Iterator[None]:
-    """For work that makes many short-lived objects. They would set off collections that the program
-    had no need of, and a full one holds the GIL for as long as the heap is large."""
-    if not 0 < (usual := gc.get_threshold()[0]) < ROOM_FOR_A_LOOK:
-        yield
-        return
-    _usual_thresholds.append(usual)
-    gc.set_threshold(ROOM_FOR_A_LOOK)
-    try:
-        yield
-    finally:
-        _restore_thresholds()
-
-
-def _restore_thresholds() -> None:
-    if _usual_thresholds:
-        usual = _usual_thresholds.pop()
-        if gc.get_threshold()[0] == ROOM_FOR_A_LOOK:  # or else the program has set its own
-            gc.set_threshold(usual)
 
 
 def top_frames() -> dict[int, FrameType]:
@@ -201,6 +149,8 @@ def _is_installed(file: str) -> bool:
 def _short(file: str) -> str:
     """A file's name without the parts that say whose machine it is on."""
     path = PurePath(file)
+    if "site-packages" in path.parts:
+        return path.as_posix().rpartition("site-packages/")[2]
     for folder in (*_LIBRARY_FOLDERS, *filter(None, sys.path[:1]), _START_FOLDER):
         if path.is_relative_to(folder):
             return path.relative_to(folder).as_posix()

@@ -19,7 +19,8 @@ from operator import eq, is_, methodcaller, not_
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from stallwatch.cpython.frames import collector_paused, stack_of, top_frames
+from stallwatch.cpython.collector import collector_paused
+from stallwatch.cpython.frames import stack_of, top_frames
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.threads import monotonic, real_ident, sleep
 

@@ -41,9 +41,9 @@ def start_thread(run: Callable[..., object], *args: object) -> None:
 
 
 def current_greenlet() -> Any:
-    """The running greenlet, once the program has finished importing `greenlet`."""
+    """A weak reference to the running greenlet: one that the program drops is ended at once."""
     getcurrent = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-    return getcurrent and getcurrent()
+    return getcurrent and weakref.ref(getcurrent())
 
 
 def unlist_thread() -> None:

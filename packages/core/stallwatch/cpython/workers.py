@@ -12,6 +12,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 from stallwatch.cpython.patches import replaced
@@ -26,6 +27,11 @@ def thread_with(ident: object) -> threading.Thread | None:
 def all_threads() -> list[threading.Thread]:
     """`threading.enumerate` without its lock, which may be gevent's, or held by a stuck thread."""
     return list(threading._active.values())  # type: ignore[attr-defined]
+
+
+def is_pool_worker(thread: threading.Thread) -> bool:
+    target = vars(thread).get("_target")
+    return type(target) is FunctionType and target.__module__ == "concurrent.futures.thread"
 
 
 def owner_of(lock: Any) -> int | None:

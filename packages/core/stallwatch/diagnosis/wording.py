@@ -176,7 +176,7 @@ def _in_known_library(block: Block, inside: Inside, library: Library) -> _Parts:
     if peer := block.peer or inside.peer:
         what += f" {joiner} {peer}"
     set_timeout = library.set_timeout
-    if inside.caller and set_timeout:
+    if inside.caller and library.kind == "http":
         set_timeout += f" ({inside.caller} makes this call, so it may have a setting for that)"
     timeout = inside.timeout or _outer_timeout(block)
     return _Parts(what, timeout, library.check, set_timeout, library.code[0], peer, library.kind)

@@ -13,7 +13,7 @@ from pluggy import HookImpl
 
 from stallwatch.cpython import patches
 from stallwatch.cpython.blocking import setting_up
-from stallwatch.cpython.frames import collector_deferred
+from stallwatch.cpython.collector import collector_deferred
 from stallwatch.cpython.processes import is_starting_worker, is_worker
 from stallwatch.cpython.threads import RLock, monotonic
 from stallwatch.detectors.scene import Detector, Scene

@@ -63,7 +63,7 @@ LIBRARIES = (
     ),
     Library(
         ("psycopg", "psycopg2"), "Postgres", _QUERY,
-        "bound it with statement_timeout, connect_timeout and tcp_user_timeout",
+        "connect with statement_timeout, connect_timeout and tcp_user_timeout",
         peer=(_host_and_port("self.pgconn"),), timeout=(_statement_timeout,),
     ),
     Library(

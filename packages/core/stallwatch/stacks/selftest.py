@@ -22,7 +22,7 @@ PATIENCE = 5.0
 
 def self_test() -> dict[str, bool]:
     """Whether each thing can be read."""
-    tests = {
+    tests: dict[str, Callable[[], bool]] = {
         "what a thread waits for": _thread_waits,
         "which thread holds a lock": _thread_holds,
         "which thread has a pool's job": _pool_jobs,

@@ -39,7 +39,7 @@ MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
 
 
 def actor_of(step: Step) -> Actor | None:
-    greenlet = step.greenlet
+    greenlet = step.greenlet and step.greenlet()
     if step.task is None and greenlet is not None and greenlet.gr_frame:
         return cast(Actor, greenlet)  # switched out, so its thread shows another's stack
     return step.task or step.thread

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stallwatch.cpython.frames import calling_line
 from stallwatch.cpython.patches import Patch
-from stallwatch.cpython.workers import noting_starts
+from stallwatch.cpython.workers import is_pool_worker, noting_starts
 from stallwatch.tracking.steps import Run, current
 from stallwatch.tracking.tree import path_of
 
@@ -24,7 +24,9 @@ _starters: weakref.WeakKeyDictionary[threading.Thread, Starter] = weakref.WeakKe
 
 def _note(thread: threading.Thread) -> None:
     if (step := current()) is not None:
-        _starters[thread] = Starter(path_of(step), calling_line(), weakref.ref(step.run))
+        # Frameworks start a pool's thread for every tool call, and its line would say little.
+        where = None if is_pool_worker(thread) else calling_line()
+        _starters[thread] = Starter(path_of(step), where, weakref.ref(step.run))
 
 
 recording = Patch(lambda: noting_starts(_note))
