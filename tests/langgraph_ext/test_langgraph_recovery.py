@@ -77,11 +77,12 @@ def test_the_model_is_told_of_a_hung_tool_and_finishes_its_answer(watch, model, 
     assert resolved.actions[-1] == "told the model that charge was stopped"
 
 
-def test_middleware_that_retries_tools_does_not_run_a_stopped_one_again(watch, model):
+@pytest.mark.parametrize("wait", [hang, queue.SimpleQueue().get], ids=["stopped", "abandoned"])
+def test_middleware_that_retries_tools_does_not_run_a_stopped_one_again(watch, model, wait):
     dog, charges = watch(stall_after=LIMIT, on_stall="recover"), []
     model.script = until_told(Call("charge", amount=30))
     middleware = [ToolRetryMiddleware(initial_delay=0)]
-    agent = create_agent(chat(model), [hung_tool(charges)], middleware=middleware)
+    agent = create_agent(chat(model), [hung_tool(charges, wait)], middleware=middleware)
     assert (agent.invoke(ASK, config(dog))["messages"][-1].content, charges) == (
         "unconfirmed",
         [30],

@@ -17,6 +17,7 @@ seams = Adapter(
         "langchain_core.tools.base",
         "langchain_core.runnables.config",
     ],
+    tool_callers=["langgraph.prebuilt.tool_node.ToolNode._run_one"],
     after_the_work=[f"langgraph.graph._branch.BranchSpec.{n}" for n in ("_route", "_aroute")],
 )
 attach, install = seams.attach, seams.install

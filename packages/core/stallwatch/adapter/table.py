@@ -74,6 +74,7 @@ class Adapter(Seams):
         error_type: type[StallError] = StallError,
         control_flow: Iterable[type[BaseException]] = (),
         pass_through: Iterable[str] = (),
+        tool_callers: Iterable[str] = (),
         after_the_work: Iterable[str] = (),
     ) -> None:
         super().__init__(framework)
@@ -83,6 +84,7 @@ class Adapter(Seams):
             error_type=error_type,
             control_flow=tuple(control_flow),
             pass_through=tuple(pass_through),
+            tool_callers=tuple(tool_callers),
             after_the_work=tuple(after_the_work),
         )
         self._groups: list[list[_Place]] = []  # each is wrapped as one

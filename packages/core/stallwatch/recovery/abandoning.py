@@ -16,7 +16,7 @@ from typing import Any
 
 from stallwatch.cpython import abandoning
 from stallwatch.cpython.executors import PoolJob
-from stallwatch.cpython.frames import innermost_own_line, is_ours, module_of
+from stallwatch.cpython.frames import function_of, innermost_own_line, is_ours, module_of
 from stallwatch.cpython.threads import abandoned
 from stallwatch.cpython.variables import local
 from stallwatch.recovery import threads
@@ -92,7 +92,12 @@ def _is_all_that_is_left(stop: Stop, lost: list[Step], sighting: Sighting, job: 
     if lost and target is lost[-1] and target.origin and target.origin.rejoin is not None:
         return True
     pass_through = {name for each in target.frameworks() for name in each.pass_through}
+    # A note can do without the rest of the middleware around its tool, but a real result can't.
+    is_note = stop.plan is Plan.TELL and lost[-1:] == [target]
+    callers = {name for each in target.frameworks() for name in each.tool_callers if is_note}
     for frame in sighting.frames[sighting.frames.index(job.frame) + 1 :]:
+        if function_of(frame) in callers:
+            return True
         if frame.f_code is Step.call.__code__:
             return local(frame, "self") is target
         if not is_ours(frame) and module_of(frame) not in pass_through:

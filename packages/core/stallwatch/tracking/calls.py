@@ -23,6 +23,8 @@ class Framework:
     control_flow: tuple[type[BaseException], ...] = ()
     # Modules that hand a step's result on to a pool's future as it is.
     pass_through: tuple[str, ...] = ()
+    # Functions, as "module.Class.name", that return a tool's reply, after any middleware.
+    tool_callers: tuple[str, ...] = ()
     # Functions, as "module.Class.name", that run in a step once its body has returned.
     after_the_work: tuple[str, ...] = ()
 
