@@ -318,3 +318,18 @@ async def test_cancel_stops_the_run_of_one_id_from_another_thread(simulate):
     release.set()
     assert await second == 2
     await runtime.stop_when_idle()
+
+
+async def test_a_published_messages_run_has_its_publishers_trace(simulate):
+    sdk = pytest.importorskip("opentelemetry.sdk.trace")
+    watchdog, tracer = (
+        simulate(stall_after=1, on_stall="abort"),
+        sdk.TracerProvider().get_tracer("t"),
+    )
+    with tracer.start_as_current_span("start-up"):
+        runtime = await runtime_of(watchdog, clerk=hang)
+    with tracer.start_as_current_span("request") as span:
+        await runtime.publish_message("x", topic("clerk"))
+    with pytest.raises(StallError) as raised:
+        await runtime.stop_when_idle()
+    assert raised.value.incident.ids == {"trace_id": f"{span.get_span_context().trace_id:032x}"}

@@ -45,9 +45,7 @@ class RuntimeState:
 
     @staticmethod
     def of(runtime: Any) -> RuntimeState:
-        try:
-            state: RuntimeState = runtime._stallwatch_state
-        except AttributeError:
+        if (state := vars(runtime).get("_stallwatch_state")) is None:
             state = runtime._stallwatch_state = RuntimeState(runtime)
         return state
 
@@ -100,15 +98,12 @@ class Message(Call):
     def open_run(self) -> MessageRun:
         """Make this message the start of a run."""
         assert self.mark is not None
-        self.parent = run = self.mark.watchdog.run(self.name, id=self.mark.id_for(self.content))
+        run_id = None if self.mark.run_id is None else self.mark.id_for(self.content)
+        self.parent = run = self.mark.watchdog.run(self.name, id=run_id, ids=self.ids)
         run.queue_depth = self.state.depth
         holding = self.holding = MessageRun(run)
         holding.state = self.state
         return holding
-
-    def open_run_without_caller(self) -> None:
-        """Not in the dispatcher's context, which is that of whoever started the runtime."""
-        (self.open_run() if CURRENT.get() is None else Context().run(self.open_run)).leave()
 
     def follow(self, parent: Step, *, awaited: bool) -> None:
         """Make this message part of the work of an open step."""
@@ -139,7 +134,8 @@ class Message(Call):
             self.finish()  # its run has ended meanwhile
             self.parent, self.mark, self.generation = None, adapter.mark_for(self.mark), 0
         if self.parent is None and self.mark is not None:
-            self.open_run_without_caller()
+            # Not in the dispatcher's context, which is that of whoever started the runtime.
+            Context().run(self.open_run).leave()
         self.taken, self.content = True, None  # an idle dispatcher's context keeps this object
         return self.parent is not None
 

@@ -29,14 +29,15 @@ class RuntimeQueue(_Queue):  # type: ignore[misc]
 def _track(runtime: Any, content: object, to: Any, awaited: bool) -> Message | None:
     """The `Message` for a send or a publish, if that is watched."""
     try:
-        state, parent = RuntimeState.of(runtime), current()
-        if base.interventions_of(runtime) or state.given != state.known:
+        fields, parent = vars(runtime), current()  # read directly, since this runs so often
+        state = fields.get("_stallwatch_state") or RuntimeState.of(runtime)
+        if fields.get("_intervention_handlers") or state.given != state.known:
             interventions.update(state)
         mark = adapter.marks.get(runtime)
         if parent is None and mark is None and (mark := adapter.mark_for(None)) is None:
             return None
-        if type(queue := base.queue_of(runtime)) is not RuntimeQueue:
-            if type(queue) is not _Queue:
+        if type(fields.get("_message_queue")) is not RuntimeQueue:
+            if type(queue := base.queue_of(runtime)) is not _Queue:
                 return None
             queue.__class__ = RuntimeQueue
         if type(content).__module__ == base.TEAM_MESSAGES:
@@ -94,6 +95,8 @@ def wrap_put(original: Method) -> Method:
             try:
                 envelope._stallwatch_message = message
                 message.future = getattr(envelope, "future", None)
+                if message.parent is None and (trace := envelope.metadata.traceparent):
+                    message.ids = {"trace_id": trace.split("-")[1]}  # its run opens elsewhere
             except AttributeError as error:
                 kit.fault("following a message", error)
                 message.finish()

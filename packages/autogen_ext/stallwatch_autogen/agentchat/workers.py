@@ -111,7 +111,7 @@ def _arrived(runtime: object, envelope: Any) -> Message | None:
     if (part := _open_part(mark)) is not None:
         message.parent, message.holding = part.run, part.hold()
     else:
-        message.open_run_without_caller()
+        message.take()
     if to is not envelope:  # the reply is somebody's to wait for
         message.step_name, message.future = name, asyncio.Future()
     return message
