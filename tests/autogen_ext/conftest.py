@@ -5,7 +5,7 @@ import pytest
 from support import Clock
 
 TICK = 0.05  # between two looks of a watchdog
-TURN = 0.00001  # what one turn of a busy event loop takes
+TURN = 0.0005  # what one turn of a busy event loop takes
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ DELIVERING: ContextVar[Message | None] = ContextVar("stallwatch_delivering", def
 class Group:
     """Messages of one step that are in flight together, and so no repeats of one another."""
 
-    generation = 0  # of those that follow from one another: the latest that has been compared
+    generation = 1  # of those that follow from one another: the latest that has been compared
 
     def __init__(self) -> None:
         self.key = object()
@@ -160,8 +160,8 @@ class Message(Call):
 class Handler(DetachedStep):
     """One agent's handling of one message.
 
-    Handlers of published messages overlap and finish in any order. So only the first of each
-    generation that passes something on is compared, and like workers side by side are no loop.
+    Handlers of published messages overlap and finish in any order. So only those of the latest
+    generation that pass something on are compared, as one batch: like workers are no loop.
     """
 
     __slots__ = ("chain", "compared", "first", "generation", "passed_on", "state")
@@ -181,6 +181,6 @@ class Handler(DetachedStep):
 
     def close(self, error: BaseException | None = None) -> None:
         chain = self.chain
-        if self.detached and self.passed_on and chain and self.generation > chain.generation:
+        if self.detached and self.passed_on and chain and self.generation >= chain.generation:
             self.compared, chain.generation = True, self.generation
         DetachedStep.close(self, error)
