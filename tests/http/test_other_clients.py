@@ -1,7 +1,6 @@
 """aiohttp and urllib3, and the SDKs on top of them, get what httpx gets."""
 
 import asyncio
-import os
 import socket
 import threading
 import time
@@ -182,10 +181,9 @@ def test_a_dropped_response_closes_its_socket_without_the_collector(watch, serve
     requests = pytest.importorskip("requests")
     server.play(does.keep_alives("Well", chunked=False))
     response = in_step(watch(), requests.post, server.url, stream=True)
-    descriptor = response.raw.fileno()
+    sock = response.raw._fp.fp.raw._sock
     del response
-    with pytest.raises(OSError, match="escriptor"):
-        os.fstat(descriptor)
+    assert sock.fileno() == -1
 
 
 @pytest.mark.parametrize("limits", [None, HttpLimits(idle=60)])

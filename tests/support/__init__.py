@@ -11,6 +11,7 @@ from pathlib import Path
 from stallwatch import Watchdog
 
 OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
     "CREWAI_DISABLE_TELEMETRY": "true",
     "CREWAI_DISABLE_TRACKING": "true",
     "CREWAI_DISABLE_VERSION_CHECK": "true",
