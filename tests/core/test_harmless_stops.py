@@ -161,6 +161,24 @@ def test_a_library_that_retries_on_a_timeout_sends_nothing_more(watch, tmp_path,
     until(lambda: "connect" not in vars(socket.socket))
 
 
+def test_each_job_in_a_steps_own_pool_gets_the_ordinary_error(watch):
+    seen = []
+
+    def job():
+        try:
+            hang()
+        except TimeoutError:
+            seen.append("rolled back")
+
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(4):
+                pool.submit(job)
+
+    assert watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))() == "spare"
+    assert seen == ["rolled back"] * 4
+
+
 def test_a_retry_loop_of_the_steps_own_ends_at_its_pause(watch):
     charges = []
 

@@ -15,7 +15,7 @@ from stallwatch.recovery import abandoning, resending, tasks, threads
 from stallwatch.recovery.interrupts import Interrupts
 from stallwatch.recovery.stops import CLEAN_UP, Plan, Stage, Status, Stop, state_of
 from stallwatch.recovery.workers import threads_among, workers_of
-from stallwatch.stacks.blocks import Actor, Reason, Sighting
+from stallwatch.stacks.blocks import Reason, Sighting
 from stallwatch.stacks.look import Look
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label
@@ -29,7 +29,7 @@ class _Progress:
 
     def __init__(self, due: float) -> None:
         self.due = due
-        self.interrupts: dict[Actor, Interrupts] = {}
+        self.interrupts: dict[object, Interrupts] = {}
 
 
 class Stopper:
@@ -82,9 +82,9 @@ class Stopper:
             return
         soonest = inf
         for sighting in _to_interrupt(step, workers):
-            if sighting.actor not in progress.interrupts:
-                progress.interrupts[sighting.actor] = Interrupts(stop, step, look.now)
-            interrupts = progress.interrupts[sighting.actor]
+            job = look.stacks.pools.jobs.get(sighting.thread or 0)  # each starts with the soft one
+            key = sighting.actor, job and job.item
+            interrupts = progress.interrupts.setdefault(key, Interrupts(stop, step, look.now))
             if look.now >= interrupts.due:
                 self._send(interrupts, sighting, workers, look)
             soonest = min(soonest, interrupts.due)
