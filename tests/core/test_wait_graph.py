@@ -53,4 +53,4 @@ def test_a_path_follows_edges_and_exists_whenever_the_goal_is_reachable(needs, s
 
 def test_a_ring_of_ten_thousand_needs_no_recursion():
     edges = graph.stuck({n: [[(n + 1) % 10_000]] for n in range(10_000)})
-    assert [len(knot) for knot in graph.roots(edges)] == [10_000]
+    assert [len(group) for group in graph.roots(edges)] == [10_000]

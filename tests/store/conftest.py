@@ -81,7 +81,7 @@ def lapse(monkeypatch):
     """Let every lease that is not renewed next run out, without waiting for a real one."""
 
     def shorten():
-        monkeypatch.setattr("stallwatch.store.picture.LEASE", 0.5)
+        monkeypatch.setattr("stallwatch.store.cache.LEASE", 0.5)
         monkeypatch.setattr("stallwatch.store.peers.LEASE", 0.5)
         time.sleep(0.55)
 

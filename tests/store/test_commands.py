@@ -13,7 +13,7 @@ import stallwatch
 from stallwatch.cli import main
 from stallwatch.monitor.overview import overview
 from stallwatch.monitor.screen import draw
-from stallwatch.store.picture import Picture
+from stallwatch.store.cache import StoreCache
 from stallwatch.tracking.steps import Step
 from support import line_with, until
 
@@ -77,10 +77,10 @@ def test_top_fits_its_screen_and_counts_the_rest(world, store, width, height):
         for _ in range(number % 7):
             Step("step " * 30, run).open()
     world.advance(2)
-    picture = Picture(store)
-    picture.refresh()
+    cached = StoreCache(store)
+    cached.refresh()
     console = Console(file=io.StringIO(), width=width)
-    console.print(draw(overview(picture, height), width, height))
+    console.print(draw(overview(cached, height), width, height))
     lines = console.file.getvalue().splitlines()
     assert len(lines) <= height
     assert lines[0].startswith("30 runs, 1 process, 30 incidents")

@@ -26,7 +26,7 @@ def test_a_cycle_is_reported_within_three_seconds_and_again_if_it_recurs(world):
     _, closing = cycle(world)
     world.advance(3)
     [incident] = monitor.having("open")
-    assert monitor.picture.reader.damaged == 0
+    assert monitor.cached.reader.damaged == 0
     assert (incident.kind, sorted(incident.cycle)) == ("deadlock", ["critic", "writer"])
     closing.__exit__()
     world.advance(1)
@@ -221,7 +221,7 @@ def test_an_emptied_store_loses_no_process_and_fills_again(world, place, lapse):
     lapse()
     world.advance(12, silent=[ended])
     assert monitor.having("open") == []
-    assert list(monitor.picture.runs) == [
+    assert list(monitor.cached.runs) == [
         (next(iter(going.engine.runs)).id, going.publisher.member.id)
     ]
 
@@ -243,7 +243,7 @@ def test_a_damaged_record_is_skipped_and_counted(world, place, body):
     place.damage(worker.publisher.member.id, "run-1", body)
     monitor = world.monitor()
     world.advance(3)
-    assert (monitor.picture.reader.damaged, len(monitor.having("open"))) == (1, 1)
+    assert (monitor.cached.reader.damaged, len(monitor.having("open"))) == (1, 1)
 
 
 def retire(world, monitor):

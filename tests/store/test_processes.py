@@ -4,7 +4,7 @@ import signal
 import time
 
 from stallwatch.store.base import LEASE
-from stallwatch.store.picture import Picture
+from stallwatch.store.cache import StoreCache
 from support import until
 
 WAITER = """
@@ -34,9 +34,9 @@ WORKER = """
 
 def listed(store):
     """The last open step of each run in the store, by the run's name."""
-    picture = Picture(store)
-    picture.refresh()
-    records = [part.record for parts in picture.runs.values() for part in parts.values()]
+    cached = StoreCache(store)
+    cached.refresh()
+    records = [part.record for parts in cached.runs.values() for part in parts.values()]
     return {record.name: record.steps[-1].name for record in records}
 
 
@@ -187,10 +187,10 @@ def test_a_child_lists_its_parents_run_only_while_it_has_a_step_in_it(fleet, sto
 def test_forked_workers_report_as_themselves_and_a_terminated_pool_leaves_no_run(fleet, store):
     parent = fleet.program(FORKS)
     until(lambda: listed(store) == {"parent": "map", "job0": "work", "job1": "work"})
-    picture = Picture(store)
-    picture.refresh()
-    assert [len(process.runs) for process in picture.processes.values()] == [1, 1, 1]
-    assert len({process.card.pid for process in picture.processes.values()}) == 3
+    cached = StoreCache(store)
+    cached.refresh()
+    assert [len(process.runs) for process in cached.processes.values()] == [1, 1, 1]
+    assert len({process.card.pid for process in cached.processes.values()}) == 3
     (fleet.folder / "go").touch()
     assert (parent.wait(), parent.output()) == (0, "")
     assert listed(store) == {}

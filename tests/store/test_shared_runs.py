@@ -2,9 +2,9 @@
 
 import pytest
 
-from stallwatch.store import ledger
+from stallwatch.store import local_records as local
 from stallwatch.store.base import LEASE, StoreError
-from stallwatch.store.picture import Picture
+from stallwatch.store.cache import StoreCache
 from stallwatch.tracking.steps import Step, Wait
 
 
@@ -108,7 +108,7 @@ def test_a_waiter_stalls_once_the_process_that_it_waits_on_is_gone(world, lapse)
 
 def test_only_what_has_changed_is_published(world, store):
     worker = world.worker()
-    steps = [begin(worker, "fetch", id=None) for _ in range(3 * ledger.IN_TURN)]
+    steps = [begin(worker, "fetch", id=None) for _ in range(3 * local.IN_TURN)]
     world.advance(1)
     [(process, before)] = store.leases().items()
     steps[0].close()
@@ -119,14 +119,14 @@ def test_only_what_has_changed_is_published(world, store):
 
 
 def test_runs_and_steps_past_the_limits_are_counted(world, store, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_RUNS", 1)
-    monkeypatch.setattr(ledger, "MAX_STEPS", 1)
+    monkeypatch.setattr(local, "MAX_RUNS", 1)
+    monkeypatch.setattr(local, "MAX_STEPS", 1)
     worker = world.worker()
     begin(worker, "a"), begin(worker, "b")
     world.advance(0.25)
-    picture = Picture(store)
-    picture.refresh()
-    [process] = picture.processes.values()
+    cached = StoreCache(store)
+    cached.refresh()
+    [process] = cached.processes.values()
     assert (process.card.unlisted, [run.unlisted for run in process.runs.values()]) == (1, [1])
 
 

@@ -15,7 +15,7 @@ from stallwatch.model.names import plain
 from stallwatch.model.settings import variable
 from stallwatch.monitor import requests
 from stallwatch.store.base import KEEP_MAIL, Store, StoreError
-from stallwatch.store.picture import Picture, Process
+from stallwatch.store.cache import Process, StoreCache
 from stallwatch.store.records import Reply
 from stallwatch.store.urls import open_store
 from stallwatch.tracking.tree import label
@@ -56,15 +56,15 @@ def answers(
     """The replies of the processes that did as asked. After them, an error for any that didn't."""
     deadline = time.monotonic() + timeout
     with opened(url) as store:
-        picture = Picture(store)
+        cached = StoreCache(store)
         try:
-            run_id, processes = requests.find(picture, run)
+            run_id, processes = requests.find(cached, run)
         except requests.NoSuchRun as error:
             raise click.ClickException(str(error)) from None
-        got = requests.ask(picture, action, run_id, processes, timeout)
+        got = requests.ask(cached, action, run_id, processes, timeout)
         found = [(process, reply) for process, reply in got if reply and reply.found]
         told = [process for process, _ in found if action == "cancel"]
-        going = requests.outlasting(picture, run_id, told, deadline)
+        going = requests.outlasting(cached, run_id, told, deadline)
     yield from ((process, reply) for process, reply in found if process not in going)
     problems = [_silence(process, run_id) for process, reply in got if reply is None]
     if problems and action == "cancel":

@@ -16,7 +16,7 @@ from stallwatch.model.guard import log
 from stallwatch.monitor.overview import overview
 from stallwatch.monitor.screen import draw
 from stallwatch.store.base import StoreError
-from stallwatch.store.picture import Picture
+from stallwatch.store.cache import StoreCache
 
 REFRESH = 1.0
 UNCUT = 10_000  # columns, when the output is no terminal
@@ -33,34 +33,34 @@ def command(run: str | None, store: str, once: bool, as_json: bool) -> None:
     With RUN, only those of this name or id, such as a LangGraph thread_id. Ctrl-C leaves.
     """
     with opened(store) as shared:
-        picture = Picture(shared)
-        picture.refresh()
+        cached = StoreCache(shared)
+        cached.refresh()
         console = Console()
         if as_json:
-            click.echo(json.dumps(overview(picture, only=run)))
+            click.echo(json.dumps(overview(cached, only=run)))
         elif not console.is_terminal:
             with (console := Console(width=UNCUT)).capture() as page:
-                console.print(draw(overview(picture, only=run), console.width))
+                console.print(draw(overview(cached, only=run), console.width))
             click.echo("\n".join(line.rstrip() for line in page.get().splitlines()))
         elif once or console.is_dumb_terminal:
-            console.print(draw(overview(picture, only=run), console.width))
+            console.print(draw(overview(cached, only=run), console.width))
         else:
             log.setLevel(logging.ERROR)  # the screen says what a warning would
             with contextlib.suppress(KeyboardInterrupt):
-                _follow(picture, console, run)
+                _follow(cached, console, run)
 
 
-def _follow(picture: Picture, console: Console, run: str | None) -> None:
+def _follow(cached: StoreCache, console: Console, run: str | None) -> None:
     trouble = ""
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             width, height = console.size
-            live.update(draw(overview(picture, height, run), width, height, trouble), refresh=True)
+            live.update(draw(overview(cached, height, run), width, height, trouble), refresh=True)
             time.sleep(REFRESH)
             try:
-                picture.refresh()
+                cached.refresh()
                 trouble = ""
             except StoreError as error:
                 trouble = str(error)
-            picture.forget_missing()
-            picture.changed.clear()
+            cached.forget_missing()
+            cached.changed.clear()

@@ -10,15 +10,15 @@ from stallwatch.diagnosis.incidents import diagnose
 from stallwatch.engine.cases import Cases
 from stallwatch.monitor import reports
 from stallwatch.store.base import LEASE, Store, StoreError
-from stallwatch.store.mirror import Source, Suspicion, mirror_of
 from stallwatch.store.records import Card, Reader, Reply, Request, encode
+from stallwatch.store.remote_runs import Source, Suspicion, copy_of
 
 RECOVERY_FIRST = 2.0  # a process that recovers from a deadlock reports it too, within this time
 ASK_AT_ONCE = 50  # findings in one look for which stacks are asked for
 
 
 class ConfirmedCases:
-    """Takes findings on mirrored runs. One opens a case only once its processes bear it out."""
+    """Takes findings on remote runs. One opens a case only once its processes bear it out."""
 
     def __init__(self, cases: Cases, store: Store, me: str) -> None:
         self._cases = cases
@@ -47,12 +47,12 @@ class ConfirmedCases:
         for finding, scene in findings:
             if finding.run is None:
                 continue
-            mirror = mirror_of(finding.run)
-            sources = mirror.sources(finding.steps or [finding.run])
+            copy = copy_of(finding.run)
+            sources = copy.sources(finding.steps or [finding.run])
             if finding.kind == "deadlock" and len(sources) == 1:
                 continue  # that process has seen it first
             finding.run.look_by(now)
-            key = mirror.identity(finding, scene.now)
+            key = copy.identity(finding, scene.now)
             if (suspicion := self.suspicions.get(key)) is None:
                 suspicion = self.suspicions[key] = Suspicion(
                     {id: cards().get(id, s.card) for id, s in sources.items()}, now
@@ -65,7 +65,7 @@ class ConfirmedCases:
                 self._open(key, finding, sources, scene)
 
     def _cards(self) -> dict[str, Card]:
-        """Read anew, since those in the picture are older than its records."""
+        """Read anew, since those in the cache are older than its records."""
         leases, reader = self._store.leases(), Reader()
         return {id: card for id, lease in leases.items() if (card := reader.read(lease.card, Card))}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from stallwatch.model.guard import log
 from stallwatch.model.incident import Incident
 from stallwatch.store.base import KEEP, LEASE
-from stallwatch.store.picture import Picture, Process
+from stallwatch.store.cache import Process, StoreCache
 
 HEAD_START = LEASE / 2  # the most silence that is taken on trust when a process is first seen
 RECENT = 3.0  # a process heard so shortly before an outage was well when that began
@@ -31,8 +31,8 @@ class _Watch:
 
 
 class Losses:
-    def __init__(self, picture: Picture, describe: Callable[[Process], Incident]) -> None:
-        self._picture, self._describe = picture, describe
+    def __init__(self, cached: StoreCache, describe: Callable[[Process], Incident]) -> None:
+        self._cached, self._describe = cached, describe
         self._watches: dict[str, _Watch] = {}
         self._outage: float | None = None
 
@@ -45,15 +45,15 @@ class Losses:
         return watch is not None and (watch.warned or watch.incident is not None)
 
     def check(self) -> Iterator[Incident]:
-        now, outage, self._outage = self._picture.clock(), self._outage, None
-        for process in list(self._picture.processes.values()):
+        now, outage, self._outage = self._cached.clock(), self._outage, None
+        for process in list(self._cached.processes.values()):
             watch = self._watches.get(process.id)
             if watch is None or watch.beat != process.card.beat:
                 if watch is not None and watch.incident is not None:
                     ending = "reports again" if process.runs else "is back, and its runs have ended"
                     yield _resolved(watch.incident, now - watch.opened, f"The process {ending}.")
                 if self.is_given_up(process.id):
-                    self._picture.touch(process)
+                    self._cached.touch(process)
                 heard = now - min(process.age, HEAD_START)
                 watch = self._watches[process.id] = _Watch(process.card.beat, heard)
             if outage is not None:
@@ -74,7 +74,7 @@ class Losses:
             elif process.runs and process.lapsed:
                 watch.incident, watch.opened = self._describe(process), now
                 watch.expires = now + KEEP - process.age
-                self._picture.touch(process)
+                self._cached.touch(process)
                 yield watch.incident
 
     def _may_have_left(self, process: Process, watch: _Watch) -> bool:
@@ -85,13 +85,13 @@ class Losses:
             other.runs
             and other.age < min(RECENT, process.age)
             and other.card.steady_for > process.age + RECENT
-            for other in self._picture.processes.values()
+            for other in self._cached.processes.values()
         )
 
     def _wonder(self, process: Process, watch: _Watch) -> None:
         if not watch.warned:
             watch.warned = True
-            self._picture.touch(process)
+            self._cached.touch(process)
             log.warning(
                 "stallwatch: %s has not come back since the store was down or emptied; "
                 "it has ended or died meanwhile",
@@ -102,7 +102,7 @@ class Losses:
 
     def _forget(self, process: Process) -> None:
         del self._watches[process.id]
-        self._picture.forget(process)
+        self._cached.forget(process)
 
 
 def _resolved(incident: Incident, lasted: float, outcome: str) -> Incident:

@@ -1,4 +1,4 @@
-"""The monitor: an engine whose runs are mirror images of those in a store."""
+"""The monitor: an engine whose runs are copies of those in a store."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from stallwatch.monitor.cases import ConfirmedCases
 from stallwatch.monitor.losses import Losses
 from stallwatch.monitor.orphans import Orphans
 from stallwatch.store.base import StoreError
+from stallwatch.store.cache import Process, RunKey, StoreCache, run_key
 from stallwatch.store.member import Member
-from stallwatch.store.mirror import Mirror, Part, record_of
-from stallwatch.store.picture import Picture, Process, RunKey, run_key
 from stallwatch.store.records import Card
+from stallwatch.store.remote_runs import Part, RunCopy, record_of
 from stallwatch.store.urls import open_store
 from stallwatch.tracking.steps import Run
 from stallwatch.watchdog import built_in
@@ -65,10 +65,10 @@ class Monitor:
         # Its own, since an incident goes out only if no other monitor has claimed it.
         self._cases = Cases(engine.clock, self._outbox.add, engine.isolation, engine.plugins)
         self._confirmed = ConfirmedCases(self._cases, self.store, self.member.id)
-        self.picture = Picture(self.store, engine.clock)
-        self._mirrors: dict[RunKey, Mirror] = {}
-        self._losses = Losses(self.picture, self._describe)
-        self._orphans = Orphans(self.picture, self.member.card)
+        self.cached = StoreCache(self.store, engine.clock)
+        self._copies: dict[RunKey, RunCopy] = {}
+        self._losses = Losses(self.cached, self._describe)
+        self._orphans = Orphans(self.cached, self.member.card)
 
     def serve(self, until: Callable[[], object]) -> None:
         self.engine.start()
@@ -92,7 +92,7 @@ class Monitor:
             else:
                 self._now += min(elapsed, LONGEST_STEP)
             member.succeeded()
-            self.picture.refresh()
+            self.cached.refresh()
             self._follow()
             for incident in self._losses.check():
                 self._outbox.add(incident)
@@ -106,7 +106,7 @@ class Monitor:
         except StoreError as error:
             member.failed(error, "no process counts as lost meanwhile", since=began)
         # A monitor that can't see the store can't vouch for an idle fleet.
-        live = (each for each in self.picture.processes.values() if not each.lapsed)
+        live = (each for each in self.cached.processes.values() if not each.lapsed)
         self.engine.busy_elsewhere = member.down_since is not None or any(p.runs for p in live)
 
     def __enter__(self) -> Self:
@@ -123,20 +123,20 @@ class Monitor:
         self.store.close()
 
     def _follow(self) -> None:
-        """Only a run in which the monitor could find something gets a mirror."""
-        changed, self.picture.changed = self.picture.changed, set()
+        """Only a run in which the monitor could find something gets a copy."""
+        changed, self.cached.changed = self.cached.changed, set()
         for key in changed:
-            mirror = self._mirrors.get(key)
-            parts = self._parts(key, mirror)
-            self._note_progress(self.picture.runs.get(key, {}).values())
-            if mirror is None and self._needs_a_look(parts.values()):
-                mirror = self._mirrors[key] = Mirror(self.engine, next(iter(parts.values())).record)
-                self.engine.runs[mirror.run] = None
-            if mirror is not None:
-                mirror.show(parts)
-                self._take_in(mirror, mirror.run)
+            copy = self._copies.get(key)
+            parts = self._parts(key, copy)
+            self._note_progress(self.cached.runs.get(key, {}).values())
+            if copy is None and self._needs_a_look(parts.values()):
+                copy = self._copies[key] = RunCopy(self.engine, next(iter(parts.values())).record)
+                self.engine.runs[copy.run] = None
+            if copy is not None:
+                copy.show(parts)
+                self._take_in(copy, copy.run)
                 if not parts:
-                    del self._mirrors[key], self.engine.runs[mirror.run]
+                    del self._copies[key], self.engine.runs[copy.run]
 
     def _note_progress(self, parts: Collection[Part]) -> None:
         """For `ping_url`. A run that has ended counts, and the jitter of an offset doesn't."""
@@ -145,13 +145,13 @@ class Monitor:
             self._progressed = moved
             self.engine.note_progress(moved)
 
-    def _parts(self, key: RunKey, mirror: Mirror | None) -> dict[tuple[str, str], Part]:
+    def _parts(self, key: RunKey, copy: RunCopy | None) -> dict[tuple[str, str], Part]:
         """A lost process would stand in the way of the run's next attempt, so it is left out
         unless an incident is open on its steps."""
-        kept = mirror.sources(step for step in mirror.run.steps if step.case) if mirror else {}
+        kept = copy.sources(step for step in copy.run.steps if step.case) if copy else {}
         return {
             place: part
-            for place, part in self.picture.runs.get(key, {}).items()
+            for place, part in self.cached.runs.get(key, {}).items()
             if part.source.id in kept or not self._losses.is_given_up(part.source.id)
         }
 
@@ -160,20 +160,20 @@ class Monitor:
             return True
         return any(self._is_stricter(source.card) for source, _ in parts)
 
-    def _take_in(self, mirror: Mirror, run: Run) -> None:
+    def _take_in(self, copy: RunCopy, run: Run) -> None:
         """Leave to each process the stalls that it reports itself, and look at the rest."""
-        mine = {key: self._is_stricter(part.source.card) for key, part in mirror.parts.items()}
+        mine = {key: self._is_stricter(part.source.card) for key, part in copy.parts.items()}
         for step in run.steps:
             if step is not run and step.case is None:
                 theirs = record_of(step).budget is not None or record_of(step).reported
-                step.pauses |= theirs or not mine[mirror.places[step][:2]]
-        roots = [record.steps[0] for _, record in mirror.parts.values()]
+                step.pauses |= theirs or not mine[copy.places[step][:2]]
+        roots = [record.steps[0] for _, record in copy.parts.values()]
         theirs = not all(mine.values()) or any(root.reported or root.budget for root in roots)
         theirs = run.case is None and theirs
         run.pauses = len(run.steps) == 1 and (theirs or any(root.paused for root in roots))
-        if any(record.unlisted for _, record in mirror.parts.values()):
+        if any(record.unlisted for _, record in copy.parts.values()):
             run.pauses = 1
-        if self._needs_a_look(mirror.parts.values()):
+        if self._needs_a_look(copy.parts.values()):
             run.due = -inf
 
     def _is_stricter(self, card: Card) -> bool:
@@ -183,12 +183,12 @@ class Monitor:
         return shorter or bool(settings.budgets)
 
     def _describe(self, process: Process) -> Incident:
-        mirrors = []
+        copies = []
         for key in dict.fromkeys(run_key(process, record) for record in process.runs.values()):
-            parts = self.picture.runs[key]
-            mirrors.append(Mirror(self.engine, next(iter(parts.values())).record))
-            mirrors[-1].show(parts)
-        return reports.loss(process, mirrors, self.engine.scene())
+            parts = self.cached.runs[key]
+            copies.append(RunCopy(self.engine, next(iter(parts.values())).record))
+            copies[-1].show(parts)
+        return reports.loss(process, copies, self.engine.scene())
 
 
 def _settings(given: dict[str, Any]) -> Settings:

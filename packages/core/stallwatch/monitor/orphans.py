@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from stallwatch.model.incident import Incident
 from stallwatch.monitor.reports import loss_id
-from stallwatch.store.picture import Picture, Process
+from stallwatch.store.cache import Process, StoreCache
 from stallwatch.store.records import Card
 
 DEPARTED = 3.0  # a monitor writes several times a second
@@ -19,15 +19,15 @@ GRACE = 2.0  # for so long the trouble must stay out of sight
 
 
 class Orphans:
-    def __init__(self, picture: Picture, me: Card) -> None:
-        self._picture, self._me = picture, me
+    def __init__(self, cached: StoreCache, me: Card) -> None:
+        self._cached, self._me = cached, me
         self._taken: set[str] = set()
         self._unseen_since: dict[str, float] = {}
 
     def check(self, own: Collection[str], suspected: Collection[str]) -> Iterator[Incident]:
         """The resolutions that are due, given the ids of what this monitor sees itself."""
-        now = self._picture.clock()
-        monitors = [p for p in self._picture.processes.values() if p.card.monitor]
+        now = self._cached.clock()
+        monitors = [p for p in self._cached.processes.values() if p.card.monitor]
         listed = {each.id: (each, p) for p in monitors for each in p.incidents.values()}
         self._taken = {id for id in listed if id in self._taken or id in own}
         self._unseen_since = {
@@ -45,10 +45,10 @@ class Orphans:
     def _may_go_on(self, incident: Incident, monitor: Process) -> bool:
         """Whether the trouble could be there without this monitor's having found it."""
         if incident.kind == "process_lost":
-            processes = self._picture.processes.values()
+            processes = self._cached.processes.values()
             return any(p.runs and loss_id(p) == incident.id for p in processes)
         me, other = self._me, monitor.card
         laxer = me.stall_after > other.stall_after or me.silent_after > other.silent_after
         if incident.kind == "stall" and laxer:
-            return any(id == incident.run_id for id, _ in self._picture.runs)
+            return any(id == incident.run_id for id, _ in self._cached.runs)
         return False

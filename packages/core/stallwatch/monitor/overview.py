@@ -8,27 +8,27 @@ from typing import Any
 
 from stallwatch.model.incident import Incident
 from stallwatch.store.base import FORMAT, LEASE
-from stallwatch.store.mirror import Part
-from stallwatch.store.picture import Picture, Process
+from stallwatch.store.cache import Process, StoreCache
 from stallwatch.store.records import StepRecord
+from stallwatch.store.remote_runs import Part
 from stallwatch.tracking.tree import MAX_PATH
 
 Data = dict[str, Any]
 
 
-def overview(picture: Picture, limit: int | None = None, only: str | None = None) -> Data:
+def overview(cached: StoreCache, limit: int | None = None, only: str | None = None) -> Data:
     """The quietest runs come first, and only `limit` of them are listed.
 
     `only` leaves out all runs but those with this id or name, or with it among their `ids`.
     """
-    now = picture.clock()
+    now = cached.clock()
     # A monitor that has ended no longer keeps its incidents up to date.
-    processes = [p for p in picture.processes.values() if p.runs or not p.lapsed]
+    processes = [p for p in cached.processes.values() if p.runs or not p.lapsed]
     incidents = {each.id: each for p in processes for each in p.incidents.values()}
     by_run: dict[str | None, list[Incident]] = {}
     for incident in incidents.values():
         by_run.setdefault(incident.run_id, []).append(incident)
-    runs = sorted((parts.values() for parts in picture.runs.values()), key=_moved)
+    runs = sorted((parts.values() for parts in cached.runs.values()), key=_moved)
     unlisted = sum(process.card.unlisted for process in processes)
     if only is not None:
         runs, unlisted = [parts for parts in runs if any(p.record.goes_by(only) for p in parts)], 0
@@ -36,12 +36,12 @@ def overview(picture: Picture, limit: int | None = None, only: str | None = None
         incidents = {id: each for id, each in incidents.items() if each.run_id in shown}
     return {
         "version": FORMAT,
-        "store": picture.store.name,
+        "store": cached.store.name,
         "open_runs": len(runs) + unlisted,
         "runs": [_run(parts, by_run, now) for parts in runs[:limit]],
         "processes": [_process(process) for process in processes if process.runs],
         "incidents": [asdict(each) for each in sorted(incidents.values(), key=lambda i: i.at)],
-        "damaged": picture.reader.damaged,
+        "damaged": cached.reader.damaged,
     }
 
 

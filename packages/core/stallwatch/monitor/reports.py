@@ -14,9 +14,9 @@ from stallwatch.model.durations import spoken
 from stallwatch.model.fields import Culprit
 from stallwatch.model.incident import Incident
 from stallwatch.model.names import plain
-from stallwatch.store.mirror import Mirror, digest, mirror_of
-from stallwatch.store.picture import Process
+from stallwatch.store.cache import Process
 from stallwatch.store.records import Card, Reply, storable
+from stallwatch.store.remote_runs import RunCopy, copy_of, fingerprint
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import Tree, label, path_of
 
@@ -43,12 +43,12 @@ def culprits(finding: Finding, scene: Scene, replies: Iterable[Reply]) -> list[C
     }
     found = []
     for step in finding.steps:
-        mirror = mirror_of(step)
-        source = next(iter(mirror.sources([step]).values()))
+        copy = copy_of(step)
+        source = next(iter(copy.sources([step]).values()))
         culprit = Culprit(path_of(step), quiet_for=round(scene.now - step.alive, 3))
         culprit = replace(told.get((source.id, *culprit.path[1:]), culprit), path=culprit.path)
         names = waits_of(step, scene.tree(step.run))
-        # An adapter may know a wait better. For the rest, the merged picture does.
+        # An adapter may know a wait better. For the rest, the merged run does.
         if names and (culprit.blocked_on != "agent" or culprit.reason == "declared"):
             culprit = replace(culprit, blocked_on="agent", detail=f"waits on {names}")
         detail = f"{culprit.detail or 'is quiet'}, in {source.card.title}"
@@ -56,13 +56,13 @@ def culprits(finding: Finding, scene: Scene, replies: Iterable[Reply]) -> list[C
     return found
 
 
-def loss(process: Process, mirrors: Sequence[Mirror], scene: Scene) -> Incident:
+def loss(process: Process, copies: Sequence[RunCopy], scene: Scene) -> Incident:
     """One incident for a process, however many runs it had open."""
-    doing = [(mirror, step) for mirror in mirrors for step in _last_steps(process, mirror, scene)]
+    doing = [(copy, step) for copy in copies for step in _last_steps(process, copy, scene)]
     # The latest first: if a call holds the GIL, that is the likeliest to have made it.
     doing.sort(key=lambda pair: -pair[1].alive)
     run, card = doing[0][0].run, process.card
-    others = f" and {len(mirrors) - 1} more" if len(mirrors) > 1 else ""
+    others = f" and {len(copies) - 1} more" if len(copies) > 1 else ""
     fate, advice = _fate(card)
     finding = Finding(
         kind="process_lost",
@@ -70,7 +70,7 @@ def loss(process: Process, mirrors: Sequence[Mirror], scene: Scene) -> Incident:
         summary=f"Process lost: {card.title} has not reported for {spoken(process.age)}, "
         f'with "{plain(run.name)}"{others} open{fate}',
         culprits=[_last_seen(step, process, scene) for _, step in doing[:MAX_CULPRITS]],
-        waits=[pair for mirror in mirrors for pair in _waiters(process, mirror)],
+        waits=[pair for copy in copies for pair in _waiters(process, copy)],
         quiet_for=process.age,
         advice=advice,
     )
@@ -84,17 +84,17 @@ def loss(process: Process, mirrors: Sequence[Mirror], scene: Scene) -> Incident:
 
 
 def loss_id(process: Process) -> str:
-    return digest(process.id, process.card.beat)
+    return fingerprint(process.id, process.card.beat)
 
 
-def _steps_in(process: Process, mirror: Mirror) -> list[Step]:
-    places = mirror.places
-    return [s for s in mirror.run.steps if s in places and places[s].process == process.id]
+def _steps_in(process: Process, copy: RunCopy) -> list[Step]:
+    places = copy.places
+    return [s for s in copy.run.steps if s in places and places[s].process == process.id]
 
 
-def _last_steps(process: Process, mirror: Mirror, scene: Scene) -> list[Step]:
-    parents = scene.tree(mirror.run).children
-    return [step for step in _steps_in(process, mirror) if step not in parents] or [mirror.run]
+def _last_steps(process: Process, copy: RunCopy, scene: Scene) -> list[Step]:
+    parents = scene.tree(copy.run).children
+    return [step for step in _steps_in(process, copy) if step not in parents] or [copy.run]
 
 
 def _last_seen(step: Step, process: Process, scene: Scene) -> Culprit:
@@ -108,14 +108,14 @@ def _last_seen(step: Step, process: Process, scene: Scene) -> Culprit:
     )
 
 
-def _waiters(process: Process, mirror: Mirror) -> list[tuple[str, str]]:
+def _waiters(process: Process, copy: RunCopy) -> list[tuple[str, str]]:
     """Steps in other processes that wait on a step of this one."""
-    names = {name for step in _steps_in(process, mirror) for name in (step.name, step.agent)}
+    names = {name for step in _steps_in(process, copy) for name in (step.name, step.agent)}
     return [
         (label(wait.step.name, wait.step.agent), plain(name))
-        for wait in mirror.run.waits
+        for wait in copy.run.waits
         for name in wait.names
-        if name in names and mirror.places[wait].process != process.id
+        if name in names and copy.places[wait].process != process.id
     ]
 
 

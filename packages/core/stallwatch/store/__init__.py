@@ -1,5 +1,5 @@
 """State shared between processes.
 
-live steps -> ledger -> publisher -> store (SQLite or Redis) -> picture -> monitor, top
-                            ^-- peers of shared runs, and requests --'
+steps -> local_records -> publisher -> store (SQLite or Redis) -> cache -> monitor, top
+                             ^-- peers of shared runs, and requests --'
 """

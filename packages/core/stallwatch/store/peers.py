@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterable, Iterator
 from math import inf
 
 from stallwatch.store.base import LEASE, Group, Progress, Store
-from stallwatch.store.ledger import Ledger
-from stallwatch.store.mirror import Part, Source
+from stallwatch.store.local_records import LocalRecords
 from stallwatch.store.records import Card, Reader, RunRecord, storable
+from stallwatch.store.remote_runs import Part, Source
 from stallwatch.tracking.steps import Run
 
 REREAD = 2.0  # no news comes of a process that dies
 JITTER = 0.05  # two readings of one time differ by about the store's latency
 
 
-class Company:
+class OtherParts:
     """The parts of one run that are open in other live processes."""
 
     def __init__(self, parts: dict[tuple[str, str], Part], now: float) -> None:
@@ -39,47 +39,47 @@ def _excuses(parts: Iterable[Part]) -> Iterator[float]:
 
 
 class Peers:
-    def __init__(self, store: Store, me: str, ledger: Ledger) -> None:
-        self._store, self._me, self._ledger = store, me, ledger
+    def __init__(self, store: Store, me: str, local: LocalRecords) -> None:
+        self._store, self._me, self._local = store, me, local
         self._reader = Reader()
         self._stamps: dict[str, float] = {}
         self.unread: set[str] = set()
-        self.companies: dict[str, Company] = {}
+        self.other_parts: dict[str, OtherParts] = {}
 
     def runs(self) -> Iterator[Run]:
         """The runs here that another process has open too."""
-        for group in self.companies:
-            yield from self._ledger.groups.get(group, ())
+        for group in self.other_parts:
+            yield from self._local.groups.get(group, ())
 
     def read(self, news: Collection[str], now: float) -> None:
-        mine = self._ledger.groups
-        self.companies = {id: each for id, each in self.companies.items() if id in mine}
+        mine = self._local.groups
+        self.other_parts = {id: each for id, each in self.other_parts.items() if id in mine}
         self._stamps = {id: stamp for id, stamp in self._stamps.items() if id in mine}
         self.unread.update(news)
-        self.unread.update(id for id, c in self.companies.items() if now > c.read_at + REREAD)
+        self.unread.update(id for id, c in self.other_parts.items() if now > c.read_at + REREAD)
         if ids := [id for id in self.unread if id in mine]:
             groups = self._store.groups(ids)
             others = {process for group in groups.values() for process, _, _ in group.records}
             sources = self.sources(others - {self._me}, now)
             for id, group in groups.items():
                 progressed = self._progressed(id, group.progress, now)
-                company = self.companies[id] = Company(self._parts(group, sources), now)
-                self._meet(id, company, progressed, now)
+                elsewhere = self.other_parts[id] = OtherParts(self._parts(group, sources), now)
+                self._meet(id, elsewhere, progressed, now)
                 if all(process == self._me for process, _, _ in group.records):
-                    del self.companies[id]  # one that has only lapsed may yet come back
+                    del self.other_parts[id]  # one that has only lapsed may yet come back
         self.unread.clear()
-        for id, company in self.companies.items():
-            if company.excused > now:
+        for id, elsewhere in self.other_parts.items():
+            if elsewhere.excused > now:
                 self._hold(id, now)
 
     def do_without(self, down_for: float, now: float) -> None:
         """While the store is down, the others count as working for as long as a lease lasts."""
-        for id in [id for id, company in self.companies.items() if company.parts]:
+        for id in [id for id, elsewhere in self.other_parts.items() if elsewhere.parts]:
             if down_for < LEASE:
                 self._hold(id, now)
             else:
-                self.companies[id] = Company({}, now)
-                self._meet(id, self.companies[id], -inf, now)
+                self.other_parts[id] = OtherParts({}, now)
+                self._meet(id, self.other_parts[id], -inf, now)
 
     def sources(self, processes: Collection[str], now: float) -> dict[str, Source]:
         """Those of the processes that hold their lease."""
@@ -104,11 +104,11 @@ class Peers:
             if process in sources and (record := self._reader.read(body, RunRecord))
         }
 
-    def _meet(self, id: str, company: Company, progressed: float, now: float) -> None:
-        for run in self._ledger.groups.get(id, ()):
+    def _meet(self, id: str, elsewhere: OtherParts, progressed: float, now: float) -> None:
+        for run in self._local.groups.get(id, ()):
             # A name is stored in a bounded form, and waited on as it was given.
             awaited = {name: storable(name) for wait in list(run.waits) for name in wait.names}
-            names = company.names | {name for name in awaited if awaited[name] in company.names}
+            names = elsewhere.names | {name for name in awaited if awaited[name] in elsewhere.names}
             if progressed > run.moved + JITTER:
                 run.moved = run.alive = progressed
                 # The step that is waited on may have come and gone between two readings.
@@ -121,7 +121,7 @@ class Peers:
                 run.look_by(now)
 
     def _hold(self, id: str, now: float) -> None:
-        for run in self._ledger.groups.get(id, ()):
+        for run in self._local.groups.get(id, ()):
             run.moved = run.alive = now
 
 

@@ -34,7 +34,7 @@ class SharedState:
         if self.publisher is None:
             return ()
         self.publisher.note_look(scene.runs)
-        return [*self._stack_waits.update(scene), *self.publisher.knots.take()]
+        return [*self._stack_waits.update(scene), *self.publisher.deadlocks.take()]
 
     @hookimpl
     def stallwatch_incident(self, incident: Incident) -> None:

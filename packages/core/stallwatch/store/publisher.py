@@ -14,9 +14,9 @@ from stallwatch.engine.health import health_of
 from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import guarded
 from stallwatch.store.base import Change, Store, StoreError
-from stallwatch.store.knots import Knots
-from stallwatch.store.ledger import MAX_RUNS, Ledger
+from stallwatch.store.deadlocks import SharedDeadlocks
 from stallwatch.store.limits import SharedHistory
+from stallwatch.store.local_records import MAX_RUNS, LocalRecords
 from stallwatch.store.member import Member
 from stallwatch.store.peers import Peers
 from stallwatch.store.records import Reader, Reply, Request, encode, storable
@@ -36,9 +36,9 @@ class Publisher:
         self.member = Member(store, engine)
         self._store, self._clock, self._runs = store, engine.clock, engine.runs
         self._engine = weakref.ref(engine)  # one that nobody uses takes the thread with it
-        self._ledger = Ledger()
-        self._peers = Peers(store, self.member.id, self._ledger)
-        self.knots = Knots(self.member, self._peers, self._ledger)
+        self._local = LocalRecords()
+        self._peers = Peers(store, self.member.id, self._local)
+        self.deadlocks = SharedDeadlocks(self.member, self._peers, self._local)
         learning = engine.learning
         self.history = SharedHistory(store, learning.history) if learning else None
         self._looked_at: set[Run] = set()
@@ -123,37 +123,37 @@ class Publisher:
             self._peers.do_without(time.monotonic() - member.down_since, self._clock())
 
     def _exchange(self, now: float) -> None:
-        ledger, member = self._ledger, self.member
+        local, member = self._local, self.member
         # Before the snapshot, so that a run which ends after it signs off.
         listed, self._listed = self._listed, True
         looked_at, self._looked_at = self._looked_at, set()
         changes = self._changes(set(self._runs), [*looked_at, *self._peers.runs()])
-        self._listed = listed = listed or bool(ledger.entries)
+        self._listed = listed = listed or bool(local.entries)
         engine = self._engine()
         problems = health_of(engine).problems if engine else ()
         owing = listed or member.has_incidents or member.down_since is not None
         owing = owing or bool(problems or member.card.problems)
         due = now >= self._written + BEAT
-        if not (changes or ledger.progress or ledger.groups or (owing and due)):
+        if not (changes or local.progress or local.groups or (owing and due)):
             return
         self._written = now
-        member.card.unlisted, member.card.problems = ledger.unlisted, problems
-        has_runs = bool(ledger.entries)
-        receipt = member.write(changes, ledger.everything, ledger.progress, has_runs=has_runs)
+        member.card.unlisted, member.card.problems = local.unlisted, problems
+        has_runs = bool(local.entries)
+        receipt = member.write(changes, local.everything, local.progress, has_runs=has_runs)
         self._listed, self._latency = has_runs, time.monotonic() - now
-        ledger.progress.clear()
+        local.progress.clear()
         for body in receipt.mail:
             if request := Reader().read(body, Request):
                 self._serve(request)
         self._peers.read(receipt.news, self._clock())
         if engine is not None:
-            self.knots.check(engine)
+            self.deadlocks.check(engine)
 
     def _changes(self, open_runs: set[Run], urgent: list[Run]) -> dict[str, Change]:
         for _ in range(len(self._ended)):
             id, when = self._ended.popleft()
-            self._ledger.note_progress(storable(id), when)
-        return self._ledger.update(open_runs, urgent)
+            self._local.note_progress(storable(id), when)
+        return self._local.update(open_runs, urgent)
 
     def _serve(self, request: Request) -> None:
         if (engine := self._engine()) is None:
@@ -170,8 +170,8 @@ class Publisher:
     def _leave(self) -> None:
         try:
             changes = self._changes(set(), [])
-            if changes or self._listed or self._ledger.progress or self.member.has_incidents:
-                self.member.leave(changes, self._ledger.progress)
+            if changes or self._listed or self._local.progress or self.member.has_incidents:
+                self.member.leave(changes, self._local.progress)
             if self.history is not None:
                 self.history.exchange(leaving=True)
         except StoreError as error:

@@ -33,39 +33,39 @@ class Part(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a mirrored step or wait really is."""
+    """Where a remote step or wait really is."""
 
     process: str
     key: str
     id: int
 
 
-class MirroredStep(Step):
+class RemoteStep(Step):
     __slots__ = ("detached", "record")
     record: StepRecord
 
 
-class MirroredRun(Run):
-    __slots__ = ("mirror",)
-    mirror: Mirror
+class RemoteRun(Run):
+    __slots__ = ("copy",)
+    copy: RunCopy
 
     @property
     def ending(self) -> str:
         return "The run has ended."  # a store doesn't say how
 
 
-def mirror_of(step: Step) -> Mirror:
-    return cast(MirroredRun, step.run).mirror
+def copy_of(step: Step) -> RunCopy:
+    return cast(RemoteRun, step.run).copy
 
 
 def record_of(step: Step) -> StepRecord:
-    return cast(MirroredStep, step).record
+    return cast(RemoteStep, step).record
 
 
-class Mirror:
+class RunCopy:
     def __init__(self, engine: Engine, first: RunRecord) -> None:
-        self.run = MirroredRun(engine, first.name, first.id)
-        self.run.mirror = self
+        self.run = RemoteRun(engine, first.name, first.id)
+        self.run.copy = self
         self.parts: Mapping[tuple[str, str], Part] = {}
         self.places: dict[Step | Wait, Place] = {}
 
@@ -117,7 +117,7 @@ class Mirror:
             # Where the whole run has stalled, its steps may still show signs of life.
             whole_run = not inner or isclose(finding.quiet_for, now - self.run.moved)
             facts = [*(place for place, _ in inner), *moved] if whole_run else inner
-        return digest(finding.kind, self.run.id, *facts)
+        return fingerprint(finding.kind, self.run.id, *facts)
 
     def _step(
         self,
@@ -128,9 +128,7 @@ class Mirror:
         offset: float,
     ) -> Step:
         parent = steps[told.parent]
-        step = (
-            known if isinstance(known, MirroredStep) else MirroredStep(told.name, parent, told.kind)
-        )
+        step = known if isinstance(known, RemoteStep) else RemoteStep(told.name, parent, told.kind)
         # The offset jitters from one reading to the next, which must not pass for a sign of life.
         if step is not known or step.record.alive != told.alive:
             step.started, step.alive = told.started + offset, told.alive + offset
@@ -163,7 +161,7 @@ def _by_last_step(item: tuple[object, Part]) -> float:
     return item[1].record.last_step_at + item[1].source.offset
 
 
-def digest(*facts: object) -> str:
+def fingerprint(*facts: object) -> str:
     return sha256(repr(facts).encode()).hexdigest()[:12]
 
 

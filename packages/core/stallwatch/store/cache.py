@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from stallwatch.model.incident import Incident
 from stallwatch.store.base import LEASE, Delta, Lease, Store
-from stallwatch.store.mirror import Part, Source
 from stallwatch.store.records import Card, IncidentRecord, Reader, RunRecord
+from stallwatch.store.remote_runs import Part, Source
 
 # A shared run goes by its id, and any other by its process too.
 RunKey = tuple[str, str | None]
@@ -27,13 +27,13 @@ class Process(Source):
         return self.age >= LEASE
 
 
-class Picture:
+class StoreCache:
     def __init__(self, store: Store, clock: Callable[[], float] = time.monotonic) -> None:
         self.store, self.clock = store, clock
         self.reader = Reader()
         self.processes: dict[str, Process] = {}
         self.runs: dict[RunKey, dict[tuple[str, str], Part]] = {}
-        self.changed: set[RunKey] = set()  # for whoever follows the picture to empty
+        self.changed: set[RunKey] = set()  # for whoever follows the cache to empty
         self._damaged: dict[str, bytes] = {}  # cards, so that each is counted once
 
     def refresh(self) -> None:

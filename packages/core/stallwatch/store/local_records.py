@@ -104,7 +104,7 @@ class Entry:
         )
 
 
-class Ledger:
+class LocalRecords:
     def __init__(self) -> None:
         self.entries: dict[Run, Entry] = {}
         self.groups: dict[str, dict[Run, Entry]] = {}

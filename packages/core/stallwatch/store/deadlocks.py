@@ -15,10 +15,10 @@ from dataclasses import replace
 from stallwatch.detectors import deadlock, stall
 from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.engine.engine import Engine
-from stallwatch.store.ledger import Entry, Ledger
+from stallwatch.store.local_records import Entry, LocalRecords
 from stallwatch.store.member import Member
-from stallwatch.store.mirror import Mirror, Part, Source, Suspicion, record_of
-from stallwatch.store.peers import Company, Peers
+from stallwatch.store.peers import OtherParts, Peers
+from stallwatch.store.remote_runs import Part, RunCopy, Source, Suspicion, record_of
 from stallwatch.tracking.steps import Step, Wait
 
 CHECK_EVERY = 0.2
@@ -26,9 +26,9 @@ SHARE_OF_CPU = 0.02  # past it, checks get rarer
 MONITOR_FIRST = 3.0  # a monitor gets the time that it needs, however short the limit
 
 
-class Knots:
-    def __init__(self, member: Member, peers: Peers, ledger: Ledger) -> None:
-        self._member, self._peers, self._ledger = member, peers, ledger
+class SharedDeadlocks:
+    def __init__(self, member: Member, peers: Peers, local: LocalRecords) -> None:
+        self._member, self._peers, self._local = member, peers, local
         self._suspicions: dict[str, Suspicion | None] = {}  # None once it has been dealt with
         self._found: deque[Finding] = deque()
         self._next = 0.0
@@ -46,30 +46,30 @@ class Knots:
         limit = max(min(settings.stall_after, settings.silent_after), MONITOR_FIRST)
         ripe = now - (CHECK_EVERY if settings.on_stall.recovers else limit)
         suspicions: dict[str, Suspicion | None] = {}
-        for id, company in self._peers.companies.items():
-            entries = list(self._ledger.groups[id].values()) if company.waiting else []
+        for id, elsewhere in self._peers.other_parts.items():
+            entries = list(self._local.groups[id].values()) if elsewhere.waiting else []
             waits = (wait for entry in entries for wait in list(entry.run.waits))
             if any(min(wait.since, wait.step.run.moved) <= ripe for wait in waits):
-                mirror = self._mirror(engine, company, entries)
-                for finding in _rings(Scene(now, settings, engine.runs, runs=[mirror.run])):
-                    key, overdue = mirror.identity(finding, now), finding.quiet_for >= limit
-                    suspicions[key] = self._judge(key, finding, mirror, entries, overdue)
+                copy = self._copy(engine, elsewhere, entries)
+                for finding in _rings(Scene(now, settings, engine.runs, runs=[copy.run])):
+                    key, overdue = copy.identity(finding, now), finding.quiet_for >= limit
+                    suspicions[key] = self._judge(key, finding, copy, entries, overdue)
                     if suspicions[key] is not None:
                         self._peers.unread.add(id)  # for their beats
         self._suspicions = suspicions
         self._next = now + max(CHECK_EVERY, (time.thread_time() - began) / SHARE_OF_CPU)
 
-    def _mirror(self, engine: Engine, company: Company, entries: list[Entry]) -> Mirror:
+    def _copy(self, engine: Engine, elsewhere: OtherParts, entries: list[Entry]) -> RunCopy:
         me = Source(self._member.id, self._member.card, 0.0, 0.0)
         mine = {(me.id, entry.key): Part(me, entry.record()) for entry in entries}
-        mirror = Mirror(engine, next(iter(mine.values())).record)
-        mirror.show({**company.parts, **mine})
-        return mirror
+        copy = RunCopy(engine, next(iter(mine.values())).record)
+        copy.show({**elsewhere.parts, **mine})
+        return copy
 
     def _judge(
-        self, key: str, finding: Finding, mirror: Mirror, entries: list[Entry], overdue: bool
+        self, key: str, finding: Finding, copy: RunCopy, entries: list[Entry], overdue: bool
     ) -> Suspicion | None:
-        member, sources = self._member, mirror.sources(finding.steps)
+        member, sources = self._member, copy.sources(finding.steps)
         if sources.pop(member.id, None) is None or not sources:
             return None
         suspicion = self._suspicions.get(
@@ -80,7 +80,7 @@ class Knots:
         if not suspicion.borne_out:  # peers' cards are read after their records, so look once more
             suspicion.borne_out = suspicion.confirmed(sources)
             return suspicion
-        local = self._localised(finding, mirror, entries)
+        local = self._localised(finding, copy, entries)
         if local.run is None:
             return suspicion
         policies = local.run.host.settings.on_stall
@@ -97,14 +97,14 @@ class Knots:
             local.run.look_soon(local.run.clock())
         return None
 
-    def _localised(self, finding: Finding, mirror: Mirror, entries: list[Entry]) -> Finding:
-        """The finding with this process's own steps in place of their mirror images."""
+    def _localised(self, finding: Finding, copy: RunCopy, entries: list[Entry]) -> Finding:
+        """The finding with this process's own steps in place of their copies."""
         me = self._member.id
         real = {(me, e.key, id): thing for e in entries for thing, id in e.ids.items()}
-        own = {image: real[place] for image, place in mirror.places.items() if place in real}
+        own = {image: real[place] for image, place in copy.places.items() if place in real}
         steps = [s for each in finding.steps if isinstance(s := own.get(each), Step)]
         waits = [w for w in own.values() if isinstance(w, Wait) and w.step in steps]
-        found = mirror.run.clock()
+        found = copy.run.clock()
 
         def over() -> bool:
             if finding.kind == "deadlock":
