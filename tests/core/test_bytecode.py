@@ -10,7 +10,7 @@ import types
 
 import pytest
 
-from stallwatch.cpython import bytecode
+from stallwatch.cpython import bytecode, sites
 from stallwatch.cpython.variables import MISSING
 
 
@@ -26,15 +26,15 @@ A, B = Manager(), Manager()
 
 
 def site(*args, **kwargs):
-    return bytecode.site_of(sys._getframe(1))
+    return sites.site_of(sys._getframe(1))
 
 
 def entered():
-    return bytecode.entered_by(sys._getframe(1))
+    return sites.entered_by(sys._getframe(1))
 
 
 def acquired():
-    return bytecode.acquired_by(sys._getframe(1 + (sys._getframe(1).f_code.co_name == "acquire")))
+    return sites.acquired_by(sys._getframe(1 + (sys._getframe(1).f_code.co_name == "acquire")))
 
 
 def test_a_call_is_read_with_its_owners_and_arguments(monkeypatch):
@@ -59,6 +59,38 @@ def test_with_blocks_are_read_through_loops_and_handlers():
         outer = entered()
     after = entered()
     assert (inner, outer, after) == ([A, B], [A], [])
+
+
+class Store:
+    lock = A
+
+    @contextlib.contextmanager
+    def cursor(self, also=B):
+        with self.lock, also:
+            yield
+        self.afterwards = entered(), sites.entered_by(sys._getframe(2))
+
+    def rows(self, also):
+        with self.cursor(also):
+            yield 1
+            yield 2
+
+    def some_rows(self):
+        with self.lock:
+            yield 1
+        yield 2
+
+
+def test_a_paused_generator_holds_what_it_is_inside_of_at_every_yield():
+    store = Store()
+    with store.cursor(also=B):
+        in_with = entered()
+    assert (in_with, store.afterwards) == ([A, MISSING], ([], []))
+    for _ in store.rows(B):
+        in_loop = entered()
+    for _ in store.some_rows():
+        in_other_loop = entered()
+    assert (in_loop, in_other_loop) == ([A, B], [])
 
 
 def test_a_manager_whose_name_has_been_assigned_to_is_not_mistaken_for_the_new_one():
@@ -96,4 +128,4 @@ def test_the_stack_on_paper_is_never_deeper_than_the_compilers(module):
     codes = [compile(inspect.getsource(module), "module", "exec")]
     for code in codes:
         codes += (each for each in code.co_consts if isinstance(each, types.CodeType))
-        assert max(map(len, bytecode._Function(code).stacks.values())) <= code.co_stacksize
+        assert max(map(len, bytecode.Function(code).stacks.values())) <= code.co_stacksize

@@ -1,9 +1,7 @@
-"""What a frame's bytecode says: the call that it is in, and the `with` blocks that it stands in.
+"""Runs a function on paper, to learn at each instruction what is called and which blocks are open.
 
-A blocking function written in C leaves no frame, so the call to it is all there is to read. Each
-function is run once on paper: its stack holds expressions such as `self.locks[key]` in place of
-values, and None for whatever is more than a name, a constant, an attribute or a subscript. An
-expression is evaluated later, on the live frame, without running any of the program's code.
+Its stack holds expressions such as `self.locks[key]` in place of values, and None for whatever is
+more than a name, a constant, an attribute, a subscript or a call.
 
 Source is not used. It may be absent or newer than the process, and parsing it holds the GIL.
 """
@@ -12,19 +10,17 @@ from __future__ import annotations
 
 import dis
 from bisect import bisect_right
-from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
-
-from stallwatch.cpython.variables import MISSING, attribute, is_a, local
 
 MAX_CODE = 60_000  # bytes; about 1,500 lines in one function
 MAX_CACHED = 512
 
 # ("local", name), ("global", name), ("const", value), ("attr", owner, name), ("item", table, key),
-# ("new", callee) for what a call has returned,
-# and for a `with`, ("exit", manager) below ("enter", manager), which goes once it is entered.
+# ("new", callee, *arguments) for what a call has returned, ("iter", items) for a `for` loop, and
+# for a `with`, ("exit", manager) below ("enter", manager), which goes once it is entered.
 Expression = tuple[Any, ...] | None
 Stack = tuple[Expression, ...]
 
@@ -36,7 +32,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # These leave no new value on top of the stack.
 _NO_RESULT = (
     "POP_", "STORE_", "DELETE_", "JUMP", "NOP", "NOT_TAKEN", "RESUME", "EXTENDED_ARG", "END_FOR",
-    "KW_NAMES", "PRECALL", "GET_ITER", "GET_AWAITABLE",
+    "KW_NAMES", "PRECALL", "GET_AWAITABLE",
 )  # fmt: skip
 
 
@@ -45,106 +41,35 @@ class _Call(NamedTuple):
     arguments: Stack | None = ()  # None if they are unpacked from `*args` or `**kwargs`
     keywords: tuple[str, ...] = ()  # the names of the last arguments
 
-
-class Site(NamedTuple):
-    """The call that a frame is in. Entering a `with` and taking a `for` loop's next item count."""
-
-    method: str  # "" unless it is written as `owner.method(...)`
-    owners: list[Any]  # for `a.b.c(...)`: `a.b`, then `a`
-    callee: Any
-    maker: Any  # for `a(...).b(...)`: `a`
-    arguments: list[Any]
-    keywords: dict[str, Any] | None  # None if the arguments can't be told
-
-    def argument(self, position: int, name: str) -> Any:
-        """None if it wasn't passed, and MISSING if that can't be told."""
-        if self.keywords is None:
-            return MISSING
-        given = self.arguments[position:]
-        return given[0] if given else self.keywords.get(name)
+    @property
+    def positional(self) -> Stack:
+        return self.arguments[: len(self.arguments) - len(self.keywords)] if self.arguments else ()
 
 
-def site_of(frame: FrameType) -> Site | None:
-    function, offset = _place(frame)
-    if (call := function.calls.get(offset)) is None:
-        return None
-    owners, owner = [], call.callee
-    while owner and owner[0] == "attr":
-        owner = owner[1]
-        owners.append(_evaluate(owner, frame))
-    values = [_evaluate(each, frame) for each in call.arguments or ()]
-    split = len(values) - len(call.keywords)
-    keywords = dict(zip(call.keywords, values[split:], strict=True))
-    return Site(
-        call.callee[2] if call.callee and owners else "",
-        owners,
-        _evaluate(call.callee, frame),
-        _evaluate(owner[1], frame) if owner and owner[0] == "new" else MISSING,
-        values[:split],
-        None if call.arguments is None else keywords,
-    )
-
-
-def entered_by(frame: FrameType) -> list[Any]:
-    """The context managers whose `with` block the frame stands in."""
-    function, offset = _place(frame)
-    marks = [each for each in function.stacks.get(offset, ()) if each]
-    managers = [each[1] for each in marks if each[0] == "exit"]
-    if any(each[0] == "enter" for each in marks):
-        managers = managers[:-1]
-    return [_evaluate(each, frame) for each in managers]
-
-
-def acquired_by(frame: FrameType) -> list[Any]:
-    """Each `x` of an `x.acquire()`, `try`, `finally: x.release()` that the frame is inside of."""
-    if "release" not in frame.f_code.co_names:
-        return []
-    function, offset = _place(frame)
-    return [_evaluate(each, frame) for each in function.acquired_at(offset)]
-
-
-def _evaluate(expression: Expression, frame: FrameType) -> Any:
-    match expression:
-        case ("const", value):
-            return value
-        case ("local", name):
-            return local(frame, name, MISSING)
-        case ("global", name):
-            return frame.f_globals.get(name, frame.f_builtins.get(name, MISSING))
-        case ("attr", ("new", kind), name):  # `Event().wait`: only the method can be known
-            return attribute(kind, name) if is_a(kind := _evaluate(kind, frame), type) else MISSING
-        case ("attr", owner, name):
-            owner = _evaluate(owner, frame)
-            return MISSING if type(owner) is dict else attribute(owner, name)
-        case ("item", table, key):
-            table, key = _evaluate(table, frame), _evaluate(key, frame)
-            if type(table) in (dict, defaultdict, OrderedDict) and type(key) in (str, int):
-                return table.get(key, MISSING)
-            if (
-                type(table) in (list, tuple)
-                and type(key) is int
-                and -len(table) <= key < len(table)
-            ):
-                return table[key]
-    return MISSING
-
-
-class _Function:
+class Function:
     """The stack before each instruction of a code object, and the calls among them."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code  # kept, so that no other can have its id
         self.stacks: dict[int, Stack] = {}
+        self.blocks: dict[int, Stack] = {}  # the "exit" and "iter" of those that it is inside of
         self.calls: dict[int, _Call] = {}
         bytecode: Any = dis.Bytecode(code)
         self._instructions = list(bytecode) if len(code.co_code) <= MAX_CODE else []
         self._handlers = bytecode.exception_entries
         self._starts = [each.start for each in self._handlers]
         self.offsets = [each.offset for each in self._instructions]
+        self.yields = [each.offset for each in self._instructions if each.opname == "YIELD_VALUE"]
+        stores = (each for each in self._instructions if each.opname.startswith("STORE_"))
+        self.assigned = {name for each in stores for name in _names(each)}
         self._run()
         # For each handler, what it releases before any branch, as a plain `finally` does.
         self._releases = {h.target: list(self._released_from(h.target)) for h in self._handlers}
         self._instructions = []
+
+    def offset_of(self, frame: FrameType) -> int:
+        index = bisect_right(self.offsets, frame.f_lasti) - 1  # it may be in an inline cache
+        return self.offsets[index] if index >= 0 else -1
 
     def _run(self) -> None:
         pending: list[tuple[int, Stack]] = [(0, ())] if self.offsets else []
@@ -158,15 +83,17 @@ class _Function:
             self.stacks[offset] = stack
             index = bisect_right(self.offsets, offset) - 1
             instruction = self._instructions[index]
+            self.blocks[offset] = _open_blocks(instruction, stack)
             if handler := self._handler_of(offset):
                 raised = (None,) * (1 + handler.lasti)
                 pending.append((handler.target, stack[: handler.depth] + raised))
             if call := self._call(index, stack):
                 self.calls[offset] = call
+            after = partial(_after, instruction, stack, call.positional if call else ())
             if instruction.opcode in _JUMPS:
-                pending.append((instruction.argval, _after(instruction, stack, jump=True)))
+                pending.append((instruction.argval, after(jump=True)))
             if not instruction.opname.startswith((*_ENDS, *_GOTOS)):
-                pending.append((self.offsets[index + 1], _after(instruction, stack, jump=False)))
+                pending.append((self.offsets[index + 1], after(jump=False)))
 
     def _call(self, index: int, stack: Stack) -> _Call | None:
         instruction = self._instructions[index]
@@ -174,7 +101,7 @@ class _Function:
         if name == "BEFORE_WITH":
             return _Call(("attr", stack[-1], "__enter__"))
         if name == "FOR_ITER":
-            return _Call(("attr", stack[-1], "__next__"))
+            return _Call(("attr", stack[-1][1], "__next__")) if stack[-1] else None
         if name not in _CALLS and name != "PRECALL":
             return None
         slots = stack[-_taken(instruction) :]
@@ -185,7 +112,8 @@ class _Function:
             return _Call(callee, None)
         if name == "CALL_KW":
             return _Call(callee, slots[2:-1], slots[-1][1]) if slots[-1] else _Call(callee, None)
-        before = [each for each in self._instructions[:index][-2:] if each.opname != "PRECALL"][-1]
+        before = self._instructions[index - 1]
+        before = self._instructions[index - 2] if before.opname == "PRECALL" else before
         named = before.opname == "KW_NAMES"
         return _Call(callee, slots[2:], self.code.co_consts[before.arg] if named else ())
 
@@ -223,6 +151,23 @@ class _Function:
                     yield lock
 
 
+def _open_blocks(instruction: dis.Instruction, stack: Stack) -> Stack:
+    """Not one that the instruction is entering, leaving or advancing."""
+    name = instruction.opname
+    if name in _CALLS or name == "PRECALL":
+        entering = (_callee(stack[-_taken(instruction) :]) or _NULL)[0] == "enter"
+        stack = stack[: -_taken(instruction)]
+    else:
+        entering = any(each and each[0] == "enter" for each in stack)
+    blocks = tuple(each for each in stack if each and each[0] in ("exit", "iter"))
+    return blocks[:-1] if entering or name in ("FOR_ITER", "WITH_EXCEPT_START") else blocks
+
+
+def _names(instruction: dis.Instruction) -> tuple[Any, ...]:
+    value = instruction.argval
+    return value if type(value) is tuple else (value,)  # 3.13 does two variables in one
+
+
 def _callee(slots: Stack) -> Expression:
     return slots[1] if slots[0] is _NULL else slots[0]
 
@@ -234,12 +179,13 @@ def _taken(call: dis.Instruction) -> int:
     return 1 - dis.stack_effect(call.opcode, call.arg)
 
 
-def _after(instruction: dis.Instruction, stack: Stack, *, jump: bool) -> Stack:
+def _after(instruction: dis.Instruction, stack: Stack, positional: Stack, *, jump: bool) -> Stack:
+    """`positional` has the arguments of a call that are passed by position."""
     name, value = instruction.opname, instruction.argval
     effect = (
         0 if name == "PRECALL" else dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
     )
-    names = value if type(value) is tuple else (value,)  # 3.13 does two variables in one
+    names = _names(instruction)
     if name == "STORE_FAST_LOAD_FAST":
         return (*(_without(each, value[:1]) for each in stack[:-1]), ("local", value[1]))
     if name.startswith(("STORE_", "DELETE_")):
@@ -254,6 +200,8 @@ def _after(instruction: dis.Instruction, stack: Stack, *, jump: bool) -> Stack:
         return (*stack[:-1], ("attr", stack[-1], value), *[_NULL] * effect)
     if name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
         return (*stack[:-2], ("item", *stack[-2:]))
+    if name == "GET_ITER":
+        return (*stack[:-1], ("iter", stack[-1]), *[None] * effect)
     if name == "PUSH_NULL":
         return (*stack, _NULL)
     if name == "COPY":
@@ -271,7 +219,8 @@ def _after(instruction: dis.Instruction, stack: Stack, *, jump: bool) -> Stack:
     if name in _CALLS:
         taken = _taken(instruction)
         callee = _callee(stack[-taken:])
-        return (*stack[:-taken], callee if callee and callee[0] == "enter" else ("new", callee))
+        result = callee if callee and callee[0] == "enter" else ("new", callee, *positional)
+        return (*stack[:-taken], result)
     stack = stack[:effect] if effect < 0 else stack + (None,) * effect
     no_result = name.startswith(_NO_RESULT) or (name == "FOR_ITER" and jump)
     return stack if no_result or not stack else (*stack[:-1], None)
@@ -284,19 +233,17 @@ def _without(expression: Expression, names: tuple[object, ...]) -> Expression:
             return None
         case ("attr", owner, name):
             return "attr", _without(owner, names), name
-        case ("item" | "exit" | "enter" as kind, *parts):
+        case ("item" | "new" | "iter" | "exit" | "enter" as kind, *parts):
             return kind, *(_without(part, names) for part in parts)
     return expression
 
 
-_functions: dict[int, _Function] = {}
+_functions: dict[int, Function] = {}
 
 
-def _place(frame: FrameType) -> tuple[_Function, int]:
-    code = frame.f_code
+def function_for(code: CodeType) -> Function:
     if (function := _functions.get(id(code))) is None:
         if len(_functions) >= MAX_CACHED:
             _functions.clear()
-        function = _functions[id(code)] = _Function(code)
-    index = bisect_right(function.offsets, frame.f_lasti) - 1  # it may be in the inline cache
-    return function, function.offsets[index] if index >= 0 else -1
+        function = _functions[id(code)] = Function(code)
+    return function

@@ -20,7 +20,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from stallwatch.cpython.variables import attribute, closure_of, is_a
+from stallwatch.cpython.variables import attribute, closure_of, is_a, variables
 
 MAX_DEPTH = 1000
 
@@ -80,7 +80,8 @@ def managers_of(coroutine: Any) -> Iterator[Any]:
     """The context managers that a suspended coroutine is in, or is entering.
 
     Each has its exit method on the coroutine's stack: bound, or from 3.14 on, followed by `self`.
-    One made by `@contextmanager` gives way to those that it is in at its `yield`.
+    One made by `@contextmanager` gives way to those that it is in at its `yield`, and a generator
+    that is being looped over adds its own.
     """
     held: list[Any] = [*gc.get_referents(coroutine), None]
     for value, after in pairwise(held):
@@ -92,6 +93,8 @@ def managers_of(coroutine: Any) -> Iterator[Any]:
         elif kind is FunctionType or kind is MethodDescriptorType:
             name, manager = value.__name__, after
         else:
+            if kind in (GeneratorType, AsyncGeneratorType) and _is_looped_over(value, coroutine):
+                yield from managers_of(value)
             continue
         if name not in _EXITS:
             continue
@@ -99,6 +102,14 @@ def managers_of(coroutine: Any) -> Iterator[Any]:
             yield manager
         elif getattr(generator := manager.gen, "ag_await", None) is None:
             yield from managers_of(generator)
+
+
+def _is_looped_over(generator: Any, coroutine: Any) -> bool:
+    """Paused at a `yield`, and in no variable, through which another task could move it on."""
+    busy = generator.ag_running if type(generator) is AsyncGeneratorType else generator.gi_running
+    own = (value for frame in frames_of([coroutine]) for value in variables(frame))
+    is_awaited = getattr(coroutine, _LINKS[type(coroutine)][1]) is generator
+    return not busy and not is_awaited and not any(value is generator for value in own)
 
 
 def parts_of(future: Any) -> list[Any] | None:

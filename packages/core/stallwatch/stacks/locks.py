@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any
 
-from stallwatch.cpython import bytecode
+from stallwatch.cpython import sites
 from stallwatch.cpython.coroutines import lock_of, managers_of
 from stallwatch.cpython.frames import function_of, is_users, package_of
 from stallwatch.cpython.variables import MISSING, attribute, local
@@ -34,9 +34,9 @@ def locks_of(frames: list[FrameType], coroutines: list[Any], package: str) -> li
         if frame.f_code.co_name == "__aenter__":  # it has `__aexit__` at hand, but no lock yet
             _remove_once(held, lock_of(local(frame, "self")))
     for frame in frames:
-        if frame.f_code.co_exceptiontable and (is_users(frame) or package_of(frame) == package):
-            held += map(lock_of, bytecode.acquired_by(frame))
-            held += () if coroutines else map(lock_of, bytecode.entered_by(frame))
+        if is_users(frame) or package_of(frame) == package:
+            held += map(lock_of, sites.acquired_by(frame))
+            held += () if coroutines else map(lock_of, sites.entered_by(frame))
     if frames and function_of(frames[-1]) in _CONDITION_WAITS:  # lets go of its lock meanwhile
         released = lock_of(local(frames[-1], "self"))
         held = [lock for lock in held if lock is not released]

@@ -13,9 +13,9 @@ from types import BuiltinFunctionType, FrameType, MethodDescriptorType, ModuleTy
 from types import WrapperDescriptorType as SlotWrapperType
 from typing import Any
 
-from stallwatch.cpython.bytecode import Site, site_of
 from stallwatch.cpython.executors import POOL_JOB, is_done, processes_of
 from stallwatch.cpython.frames import function_of, module_of, package_of
+from stallwatch.cpython.sites import Site, site_of
 from stallwatch.cpython.sleep import interruptible
 from stallwatch.cpython.variables import MISSING, attribute, is_a, local, type_name, variables
 from stallwatch.stacks.blocks import Block, Reason, library_tail
