@@ -167,14 +167,15 @@ async def test_an_unknown_recipient_and_a_dead_worker_are_explained(
 ):
     monitor = await asyncio.to_thread(fleet.monitor)
     _, critic = await workers(fleet, address)
-    watchdog = watch(store=fleet.url, stall_after=2, on_stall="abort")
+    watchdog = watch(store=fleet.url, stall_after=4, on_stall="abort")
     client = await connect(watchdog)
     with pytest.raises(StallError, match="no watched worker has taken its message to cirtic"):
         await client.send_message(Text("hang"), agent_id("cirtic"))
 
     stuck = asyncio.create_task(client.send_message(Text("hang"), agent_id("critic")))
-    await eventually(lambda: any(run.elsewhere for run in list(watchdog.engine.runs)))
-    await asyncio.sleep(0.7)
+    await eventually(
+        lambda: any(w.taken for run in list(watchdog.engine.runs) for w in list(run.waits))
+    )
     os.kill(critic.pid, signal.SIGKILL)
     with pytest.raises(StallError, match="the worker that took its message to critic is gone"):
         await stuck

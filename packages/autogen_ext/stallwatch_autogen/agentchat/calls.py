@@ -104,7 +104,7 @@ class WorkbenchCall(_OfWorkbench, kit.Tool):
         return self.new_step(name, arguments or {})
 
     def has_failed(self, result: Any) -> bool:
-        return result.is_error
+        return bool(result.is_error)
 
     def from_fallback(self, value: Any, is_error: bool = False) -> Any:
         if isinstance(value, tools.ToolResult):

@@ -45,7 +45,8 @@ class RuntimeState:
 
     @staticmethod
     def of(runtime: Any) -> RuntimeState:
-        if (state := vars(runtime).get("_stallwatch_state")) is None:
+        state: RuntimeState | None = vars(runtime).get("_stallwatch_state")
+        if state is None:
             state = runtime._stallwatch_state = RuntimeState(runtime)
         return state
 
