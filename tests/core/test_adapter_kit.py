@@ -29,6 +29,7 @@ from stallwatch.adapter import (
     iterate,
     next_try,
     scope,
+    with_note,
 )
 from support import line_with
 
@@ -189,7 +190,7 @@ def test_a_fallback_and_a_note_become_the_frameworks_result(adapt, watch):
     assert team.run(lambda: toy.Tool().call(hang)) == {"result": "late"}
     call = team.run(lambda: toy.Tool().call(lambda: current().origin))
     assert call.from_note("[stallwatch] stop") == {"result": "[stallwatch] stop"}
-    assert call.with_note("rows", "[stallwatch] stop") == "rows\n\n[stallwatch] stop"
+    assert with_note("rows", "[stallwatch] stop") == "rows\n\n[stallwatch] stop"
 
 
 def test_an_abort_raises_the_adapters_error_once_the_branches_have_stopped(adapt, watch):
