@@ -96,6 +96,8 @@ def _shown(name: str, value: Any) -> str:
         return ", ".join(f"{step}: {spoken(length)}" for step, length in value.items())
     if name == "notify":
         return ", ".join(map(masked, value))
+    if type(value) is tuple:
+        return ", ".join(value)
     if name == "notifly_token":
         return "***"
     on_disk = name == "store" and value.lower().startswith(("local", "sqlite:"))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from stallwatch.model.durations import seconds
+from stallwatch.model.durations import seconds, spoken
 
 
 class Caps(NamedTuple):
@@ -24,13 +24,14 @@ class Caps(NamedTuple):
                 raise ValueError(f"{given!r} is no cap; there are {', '.join(cls._fields)}")
             try:
                 if value is not None:
-                    values[name] = seconds(value) if name == "time" else _count(value)
+                    values[name] = float(seconds(value)) if name == "time" else _count(value)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
         return cls(**values) if values else None
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {cap:,g}" for name, cap in self._asdict().items() if cap < inf)
+        counts = [f"{name}: {cap:,}" for name, cap in self._asdict().items() if type(cap) is int]
+        return ", ".join([f"time: {spoken(self.time)}", *counts] if self.time < inf else counts)
 
 
 def _count(value: Any) -> int:

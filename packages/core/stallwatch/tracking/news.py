@@ -17,6 +17,7 @@ from math import inf
 from stallwatch.model.lazy import lazy
 from stallwatch.tracking.fingerprint import fingerprint, unique
 from stallwatch.tracking.sketches import (
+    SHORT,
     WINDOW,
     Outcome,
     Sketch,
@@ -30,9 +31,10 @@ from stallwatch.tracking.sketches import (
 MAX_FINGERPRINTS = 2048  # a memory that is full starts again
 MAX_WORDS = 8192
 NEW_WORDS, NEW_PAIRS = 0.05, 0.3  # the shares that a near-equal result may have
+NEW_AT_THE_ENDS = 0.8
 GROWTH = 8  # characters; ids and times vary in length by less
 # In characters: what a run earns, what a sketch costs besides its text, and what can be saved up.
-PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 100_000, 16, 200, 4 * WINDOW
+PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 50_000, 16, 100, 4 * WINDOW
 
 _COURTESY = hash("all thanks are one reply")
 _NO_WORDS: frozenset[int] = frozenset()
@@ -48,7 +50,7 @@ NEWS, REPEAT, FRUITLESS = Verdict
 
 
 class Allowance:
-    """How much text a run may still sketch, which keeps that to about 1% of its time."""
+    """How much text a run may still sketch, which keeps that to at most 1% of its time."""
 
     SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
@@ -81,17 +83,17 @@ class Lap:
         self.asked = False  # a tool call that a model asked for
         self.reply = False  # a model's answer, which is judged by its text alone
         self.was_exact = False  # a repeat to the letter, in the scope that judged it last
-        self._affordable: bool | None = None
+        self._paid = 0
         got = fingerprint(output)
         self.exact = got is not None
         self.got = got or unique()
         self.call, self.result = hash((name, agent, given)), hash((self.got, name))
 
-    def can_sketch(self, allowance: Allowance, suspect: bool) -> bool:
-        if not self._affordable and (suspect or self._affordable is None):
-            size = len(self.output) if type(self.output) is str else WINDOW // 3
-            self._affordable = allowance.grants(size, self.now, suspect)
-        return bool(self._affordable)
+    def can_sketch(self, allowance: Allowance, size: int, suspect: bool) -> bool:
+        """Whether so much of it may be read. A lap pays once, however many scopes ask."""
+        if size > self._paid and allowance.grants(size, self.now, suspect):
+            self._paid = size
+        return size <= self._paid
 
     @lazy
     def text(self) -> str | None:
@@ -99,11 +101,17 @@ class Lap:
 
     @lazy
     def outcome(self) -> Outcome:
-        return outcome_of(self.text or "", failed=self.failed)
+        text = self.output if type(self.output) is str else self.text
+        return outcome_of(text or "", failed=self.failed)
 
     @lazy
     def input_sketch(self) -> Sketch | None:
         return sketch_input(self.input)
+
+    @lazy
+    def ends_sketch(self) -> Sketch:
+        text = self.text or ""
+        return sketch_result(f"{text[: SHORT // 2]} {text[-SHORT // 2 :]}", _NO_WORDS)
 
     @lazy
     def result_sketch(self) -> Sketch | None:
@@ -117,7 +125,7 @@ class Memory:
     def __init__(self) -> None:
         self._seen: set[int] = set()
         self._longest: dict[int, int] = {}  # by call
-        self._words: dict[tuple[str, bool], set[int]] = {}  # by name; of inputs, or of results
+        self._words: dict[tuple[str, str], set[int]] = {}  # by name, and what they were in
         self._size = 0
 
     def has_seen(self, each: int) -> bool:
@@ -155,30 +163,40 @@ class Memory:
         if lap.reply and type(lap.output) is str and is_courtesy(lap.output):
             return REPEAT if self.has_seen(_COURTESY) else NEWS
         suspect = looping or same_result or (same_call and not lap.reply)
-        if not lap.can_sketch(allowance, suspect):
+        if not lap.can_sketch(allowance, SHORT, suspect):
             return REPEAT if same_result and lap.reply else NEWS
-        known = same_result or self._knows_result(lap)
-        if not lap.asked:
-            return REPEAT if known else NEWS
-        if (sketch := lap.input_sketch) is None:
-            return REPEAT if known and same_call else NEWS
-        new_words = self._learn((lap.name, True), sketch.words)
-        same_facts = self.has_seen(hash((lap.name, sketch.facts, True)))
-        if not known or same_call:
-            return REPEAT if known else NEWS
-        if lap.outcome in (Outcome.ERROR, Outcome.TRANSIENT):
-            # An error that names a new item is that item's own.
+        verdict = self._if_known(lap, same_call) if lap.asked else REPEAT
+        if verdict is NEWS or not (same_result or self._knows_result(lap, allowance, suspect)):
+            return NEWS
+        if verdict is FRUITLESS and lap.outcome is not Outcome.NOTHING:
+            # An error is a new item's own only if it names the item.
             names_it = not same_result and lap.result_sketch and lap.result_sketch.echoes
-            return FRUITLESS if names_it and new_words > 0.5 else REPEAT
-        reworded = same_facts and new_words <= 0.5
-        if lap.outcome is Outcome.NOTHING:
-            return REPEAT if reworded else FRUITLESS
-        if lap.outcome is Outcome.CONTENT:
-            return REPEAT if reworded else NEWS
-        return REPEAT if reworded and not new_words else NEWS
+            return FRUITLESS if names_it else REPEAT
+        return verdict
 
-    def _knows_result(self, lap: Lap) -> bool:
-        if (sketch := lap.result_sketch) is None or lap.text is None:
+    def _if_known(self, lap: Lap, same_call: bool) -> Verdict:
+        """The verdict on a model's call, should its result be a known one."""
+        if (sketch := lap.input_sketch) is None:
+            return REPEAT if same_call else NEWS
+        new_words = self._learn((lap.name, "input"), sketch.words)
+        reworded = self.has_seen(hash((lap.name, sketch.facts, True))) and new_words <= 0.5
+        if same_call or (reworded and not new_words):
+            return REPEAT
+        outcome = lap.outcome if lap.exact or lap.failed else Outcome.CONTENT
+        if outcome in (Outcome.ERROR, Outcome.TRANSIENT):
+            return REPEAT if new_words <= 0.5 else FRUITLESS
+        if outcome is Outcome.NOTHING:
+            return REPEAT if reworded else FRUITLESS
+        return REPEAT if reworded and outcome is Outcome.CONTENT else NEWS
+
+    def _knows_result(self, lap: Lap, allowance: Allowance, suspect: bool) -> bool:
+        if lap.text is None:
+            return False
+        if len(lap.text) > SHORT:  # most long results show at their ends that they are new
+            is_new = self._learn((lap.name, "ends"), lap.ends_sketch.pairs) > NEW_AT_THE_ENDS
+            if is_new or not lap.can_sketch(allowance, len(lap.text), suspect):
+                return False
+        if (sketch := lap.result_sketch) is None:
             return False
         name = "" if lap.reply else lap.name  # agents pick up each other's phrases
         size = len(lap.output) if type(lap.output) is str else len(lap.text)
@@ -190,14 +208,14 @@ class Memory:
             [  # a list, since each of these must also learn
                 lap.reply or size <= longest + GROWTH,
                 self.has_seen(hash((name, sketch.facts))),
-                self._learn((name, False), sketch.words) <= NEW_WORDS,
-                self._learn((name, False), sketch.pairs) <= NEW_PAIRS,
+                self._learn((name, "result"), sketch.words) <= NEW_WORDS,
+                self._learn((name, "result"), sketch.pairs) <= NEW_PAIRS,
                 # It differs from all before it: if not in the part that was read, elsewhere.
                 not (self.has_seen(hash((name, lap.text))) and lap.exact and size > WINDOW),
             ]
         )
 
-    def _learn(self, key: tuple[str, bool], words: frozenset[int]) -> float:
+    def _learn(self, key: tuple[str, str], words: frozenset[int]) -> float:
         """The share of these words that is new."""
         if self._size > MAX_WORDS:
             self._words, self._size = {}, 0

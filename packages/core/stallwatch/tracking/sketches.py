@@ -101,6 +101,8 @@ def is_courtesy(text: str) -> bool:
 
 def text_of(value: object) -> str | None:
     """A bounded part of a value as text, or None if it holds what can't be read."""
+    if type(value) is str:
+        return str(_excerpt(value))
     values = _values(value, keys=True)
     return None if values is None else _excerpt("\n".join(values))
 
