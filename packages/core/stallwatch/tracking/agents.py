@@ -61,12 +61,13 @@ def note_tool(step: Tracked, own: Repeats | None, scopes: Scopes, now: float) ->
             elif scope.has_model and step.origin is not None and step.origin.answers_model:
                 asked = True  # as a block of code in a reply is
     silent = step.input is None and step.output is None and not asked and not (own and own.inside)
-    given = unique() if silent else given_to(step, own)
+    given = unique() if silent else given_to(step, nearest)
     lap = Lap(step.name, step.agent, given, step.input, step.output, now)
     lap.asked, lap.failed = asked, step.failed
     last_end = nearest.last_end
     _judge(step, lap, scopes)
     if not asked and nearest.loop is None:
+        nearest.fresh += 1
         note_pace(nearest, now - last_end)
 
 

@@ -19,6 +19,7 @@ from stallwatch.tracking.news import NEWS, REPEAT, Lap
 from stallwatch.tracking.passages import CHECK_EVERY, Passages
 from stallwatch.tracking.places import place_of
 from stallwatch.tracking.scopes import (
+    SAMPLE_AFTER,
     Repeats,
     Tracked,
     add_repeat,
@@ -43,8 +44,8 @@ def note_start(step: Tracked) -> None:
     """For a step with an input. That is read now, since the step may use it up."""
     if step.kind == "model" or (parent := step.parent) is None:
         return
-    if not isinstance(step.input, _UNCHANGING) and not ((scope := parent.repeats) and scope.skip):
-        (step.repeats or of(step)).given = fingerprint(step.input) or unique()
+    if not isinstance(step.input, _UNCHANGING) and not (scope := parent.repeats or of(parent)).skip:
+        scope.opened = step, fingerprint(step.input) or unique()
     if step.depth >= NESTED_LAPS:
         note_descent(step)
 
@@ -66,6 +67,8 @@ def note_finish(step: Tracked, parent: Tracked, now: float) -> None:
         _note_between_calls(step, own, scope, now)
     else:
         _note_step(step, own, parent, scope, now)
+    if (opened := scope.opened) is not None and opened[0] is step:
+        scope.opened = None
 
 
 def note_close(step: Tracked, own: Repeats) -> None:
@@ -82,7 +85,7 @@ def _note_step(
     if step.input is None and silent and not (own and own.inside):
         scope.inside += unique()
         return _note_news(scope, now)
-    given, memory = given_to(step, own), scope.memory or memory_of(scope)
+    given, memory = given_to(step, scope), scope.memory or memory_of(scope)
     # With a new input, the result matters only later. A graph's loop can do without that one lap.
     got = 0 if step.kind != "step" and parent.parent is None else fingerprint(step.output)
     call, result = hash((step.name, step.agent, given)), hash((got or unique(), step.name))
@@ -104,7 +107,9 @@ def _note_step(
 def _note_news(scope: Repeats, now: float) -> None:
     if scope.loop is not None:
         end_loop(scope)
-    note_pace(scope, now - scope.last_end)
+    scope.fresh += 1
+    if scope.fresh > SAMPLE_AFTER:
+        note_pace(scope, now - scope.last_end)
     scope.last_end = now
 
 
@@ -118,13 +123,18 @@ def _note_between_calls(step: Tracked, own: Repeats | None, scope: Repeats, now:
         return
     has_calls = own is not None and own.since_call < inf
     if step.kind == "step" and type(step.output) is str and not has_calls:  # a message
-        lap = Lap(step.name, step.agent, given_to(step, own), step.input, step.output, now)
+        lap = Lap(step.name, step.agent, given_to(step, scope), step.input, step.output, now)
         if memory.judge(lap, allowance_of(step), True) is NEWS:
             end_loop(scope)
     elif loop.shape is not Shape.TOOL_CALLS:
         # Messages have been judged as replies, and a state's prose is what the models wrote.
         prose = loop.shape is not Shape.REPLIES or not isinstance(step.input, State)
-        parts = (step.name, step.agent, (own and own.given) if prose else None)
+        opened = scope.opened
+        parts = (
+            step.name,
+            step.agent,
+            opened[1] if prose and opened and opened[0] is step else None,
+        )
         each = fingerprint((parts, step.input, step.output), messages=False, prose=prose)
         if each is None or step.input is None or not memory.has_seen(each):
             end_loop(scope)

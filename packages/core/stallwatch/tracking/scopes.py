@@ -30,7 +30,7 @@ class Repeats:
     """One step's share. The defaults are the class's, which makes a new one nearly free."""
 
     # The step as a lap of its parent.
-    given: int | None = None  # the fingerprint of its input as it was at the start
+    given: int | None = None  # the fingerprint of its input, if nesting has needed it
     key = 0  # from `distinct`
     progressed = False
     inside = 0  # the sum of its children's fingerprints
@@ -40,6 +40,9 @@ class Repeats:
 
     # The step as a scope.
     memory: Memory | None = None
+    opened: tuple[object, int] | None = (
+        None  # its latest child, and that child's input at the start
+    )
     loop: Loop | None = None
     nested: Loop | None = None
     last_end = -inf  # of what was last judged in it
@@ -99,15 +102,18 @@ def allowance_of(step: Tracked) -> Allowance:
     return allowance
 
 
-def given_to(step: Tracked, own: Repeats | None) -> int:
-    if own is None:
-        return fingerprint(step.input) or unique()
-    given = own.given or fingerprint(step.input) or unique()
+def given_to(step: Tracked, scope: Repeats) -> int:
+    """The fingerprint of what a step has worked on. `scope` is its parent's."""
+    if (opened := scope.opened) is not None and opened[0] is step:
+        given = opened[1]
+    else:
+        given = fingerprint(step.input) or unique()
+    if (own := step.repeats) is None:
+        return given
     return given + own.key + (own.inside if own.since_call == inf else 0)
 
 
 def note_pace(scope: Repeats, elapsed: float) -> None:
-    scope.fresh += 1
     if scope.fresh > SAMPLE_AFTER and elapsed < FAST * (SKIP + 1):
         scope.skip = SKIP
 
