@@ -1,4 +1,4 @@
-"""What looking for loops, and counting for caps, adds to an agent: 1,000 laps of a model and a tool."""
+"""What loops and caps cost an agent: 1,000 laps of a model call and a tool call."""
 
 import random
 

@@ -219,8 +219,9 @@ def test_a_loop_in_which_a_crew_gives_the_same_answer_is_a_livelock(watch):
     assert raised.value.incident.kind == "livelock"
 
 
-def test_a_loop_through_parallel_branches_that_changes_nothing_is_a_livelock(watch):
-    flow = looping(lambda flow: None, lambda flow: False)
+@pytest.mark.parametrize("write", [id, lambda flow: crew_of(None, clerk(str)).kickoff()])
+def test_a_loop_through_parallel_branches_that_changes_nothing_is_a_livelock(watch, write):
+    flow = looping(write, lambda flow: False)
     with pytest.raises(StallError) as raised:
         watched(flow, watch(on_stall="abort")).kickoff()
     incident = raised.value.incident

@@ -114,6 +114,26 @@ def test_a_model_that_ignores_its_note_is_stopped(watch, model, agent):
     assert any(each.priority >= 8 for each in dog.events)
 
 
+def test_a_graph_that_counts_its_runs_of_one_agent_is_no_loop(watch, model):
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+    from langgraph.graph import END, START, StateGraph
+
+    from stallwatch_langgraph import StallwatchCallback
+
+    model.script = lambda r: Say("None.") if len(r["messages"]) > 1 else Call("search", query="q")
+    agent = create_agent(ChatOpenAI(model=NAME, base_url=model.url, api_key="none"), [search])
+    graph = StateGraph(int).add_node(
+        "sample", lambda n: agent.invoke({"messages": "Go."}) and n + 1
+    )
+    graph.add_edge(START, "sample").add_conditional_edges(
+        "sample", lambda n: "sample" if n < 12 else END
+    )
+    dog = watch(on_stall="abort")
+    assert graph.compile().invoke(0, {"callbacks": [StallwatchCallback(dog)]}) == 12
+    assert not dog.opened
+
+
 def with_usage(reply):
     """As OpenAI does, a stream reports its usage in a last chunk that has no choices."""
 
@@ -133,7 +153,16 @@ def with_usage(reply):
     return send
 
 
-@every_framework
+def bare_sdk(dog, url, tool, stream):
+    from openai import OpenAI
+
+    with OpenAI(base_url=url, api_key="none") as client, dog.run("bare"):
+        for _ in range(6):
+            list(client.chat.completions.create(model=NAME, messages=[], stream=stream))
+    return "Done."
+
+
+@pytest.mark.parametrize("agent", [langgraph, crewai, autogen, bare_sdk])
 @pytest.mark.parametrize("stream", [False, True])
 def test_tokens_are_counted_once_as_they_are_reported(watch, model, agent, stream):
     def crawl(cap):

@@ -95,7 +95,7 @@ def _finding(loop: Loop, now: float, priority: int | None) -> Finding:
         cycle=cycle,
         waits=list(zip(cycle, cycle[1:] + cycle[:1], strict=True)),
         quiet_for=now - loop.since,
-        advice=_ADVICE[loop.shape],
+        advice=_ADVICE[Shape.STEPS if loop.reruns else loop.shape],
         over=lambda: loop.over,
         priority=priority,
         key=loop,
@@ -109,7 +109,7 @@ def _finding(loop: Loop, now: float, priority: int | None) -> Finding:
 def _what(loop: Loop, cycle: list[str]) -> str:
     if loop.shape is Shape.STREAM:
         return f"{cycle[0]} streams the same text over and over"
-    if loop.shape is Shape.TOOL_CALLS:
+    if loop.shape is Shape.TOOL_CALLS and not loop.reruns:
         agents = dict.fromkeys(plain(agent) for agent, _ in list(loop.members) if agent)
         tools = dict.fromkeys(plain(name) for _, name in list(loop.members))
         verb = "keep" if len(agents) > 1 else "keeps"

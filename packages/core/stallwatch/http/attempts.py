@@ -30,6 +30,7 @@ from stallwatch.http.errors import Library
 from stallwatch.http.exchange import Exchange
 from stallwatch.http.rules import MAX_PAUSE, Rules, backoff
 from stallwatch.http.target import Target
+from stallwatch.http.tokens import Tokens
 from stallwatch.http.traffic import Traffic, retried_by_framework
 from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
@@ -102,6 +103,10 @@ class Attempts:
                 self._note_failure("its circuit breaker is open")
                 return outcomes.ours(error, "connect", True, self._library, target)
             exchange.deadlines = Deadlines(self.limits, call.began)
+        if step and step.run.usage and target.generates and step.kind != "model":  # a bare SDK
+            exchange.tokens = Tokens()
+            if not call.sent:
+                step.run.usage.note_call(step, "model")
         call.sent += 1
         return None
 
@@ -191,6 +196,9 @@ class Attempts:
         if not self._handed_over:
             return
         exchange = self.exchange
+        if (tokens := exchange.tokens) is not None and exchange.step is not None:
+            exchange.tokens = None
+            exchange.step.count_tokens(tokens.total)
         if not self._settled and self._breakers is not None:
             if exchange.pieces or not exchange.keep_alives:
                 self._breakers.answered(self.target.origin, self, in_full=exchange.status < 400)

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from stallwatch.http import events
+from stallwatch.http.tokens import Tokens
 from stallwatch.model.guard import guarded
 
 EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
@@ -146,6 +147,17 @@ class _Compressed(Sieve):
         return found
 
 
+class _Counted(Sieve):
+    def __init__(self, tokens: Tokens, inner: Sieve) -> None:
+        super().__init__()
+        self._tokens, self._inner = tokens, inner
+
+    def __call__(self, chunk: bytes) -> bool:
+        self._tokens.read(chunk)
+        found, self.error = self._inner(chunk), self._inner.error
+        return found
+
+
 _BY_TYPE: dict[str, type[Sieve]] = {
     "text/event-stream": ServerSentEvents,
     "ndjson": JsonLines,
@@ -154,15 +166,16 @@ _BY_TYPE: dict[str, type[Sieve]] = {
 }
 
 
-def sieve(library: Any, headers: Any, *, model: bool) -> Sieve:
+def sieve(library: Any, headers: Any, *, model: bool, tokens: Tokens | None = None) -> Sieve:
     """The sieve for a body. `library` is the module that will unpack it, if it is compressed."""
     media = headers.get("content-type", "").lower()
     kind = next((kind for name, kind in _BY_TYPE.items() if name in media), Sieve)
+    plain = kind(model=model) if tokens is None else _Counted(tokens, kind(model=model))
     if not (encoding := headers.get("content-encoding")):
-        return kind(model=model)
+        return plain
     if library is not None and (model or kind is not Sieve):  # a download isn't unpacked twice
         with guarded("finding the decoder of a compressed reply"):
-            return _Compressed(_decoder(library, encoding), kind(model=model))
+            return _Compressed(_decoder(library, encoding), plain)
     return Sieve(model=False)
 
 

@@ -12,6 +12,7 @@ from stallwatch.http.content import EVENT_ENDS, ServerSentEvents, Sieve, sieve
 from stallwatch.http.deadlines import Deadlines, Expired
 from stallwatch.http.statuses import is_refusal, retry_after
 from stallwatch.http.target import Target
+from stallwatch.http.tokens import Tokens
 from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.steps import Step
 
@@ -44,6 +45,7 @@ class Exchange:
         self.pause = 0.0  # what Retry-After asks for
         self.pieces = self.keep_alives = 0  # keep-alives since the last piece
         self.burst_until = 0.0  # until then, a reader may pass whole events on unseen
+        self.tokens: Tokens | None = None  # if they are to be counted
         self._sieve = Sieve()
 
     @property
@@ -83,7 +85,8 @@ class Exchange:
         self.phase, self.status, self.busy = "body", status, False
         with guarded("reading a response's headers"):
             seen = {"content-type": headers.get("content-type", "")} if self.unpacked else headers
-            self._sieve = sieve(decoders, seen, model=self.target.model and status < 300)
+            model = self.target.model and status < 300
+            self._sieve = sieve(decoders, seen, model=model, tokens=self.tokens)
             self.pause = retry_after(headers) if self.refused else 0.0
 
     def saw(self, chunk: bytes) -> bool:

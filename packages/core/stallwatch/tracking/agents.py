@@ -96,7 +96,7 @@ def _is_idle_thought(lap: Lap, loop: Loop) -> bool:
 def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
     prompt, reply, unanswered = step.input, step.output, None
     for _, scope, child in scopes:
-        scope.has_model = True
+        scope.has_model |= child is not None
         if (loop := scope.loop) is not None:
             loop.model_calls += 1
             loop.model_time += now - step.started

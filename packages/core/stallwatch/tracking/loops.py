@@ -66,6 +66,7 @@ class Loop:
         self.due_at = inf  # the count at which patience ran out
         self.told_at = inf  # the count at which the model was told
         self.ended = False
+        self.reruns = False  # a graph or a flow starts the agent anew in each lap
         self.cut_off = False  # by the framework's own limit
         self._distinct: set[int] = set()
         self._laps = 0

@@ -55,7 +55,7 @@ class Allowance:
     SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
     spare = SPARE
-    _left = WINDOW / 2
+    _left = 2.5 * SHORT
     _at = inf
 
     def grants(self, size: int, now: float, suspect: bool) -> bool:

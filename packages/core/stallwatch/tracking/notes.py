@@ -46,7 +46,7 @@ def note_for(step: Tracked) -> str | None:
 
 
 def _wording(loop: Loop) -> str:
-    if loop.shape is Shape.REPLIES:
+    if loop.shape is Shape.REPLIES or loop.reruns:
         return (
             f"[stallwatch] The last {loop.count} replies here have added nothing new. If the work"
             " is done, end the conversation as you were instructed to. If it is stuck, say why."

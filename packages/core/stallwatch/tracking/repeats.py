@@ -122,13 +122,16 @@ def _note_between_calls(step: Tracked, own: Repeats | None, scope: Repeats, now:
     if (loop := scope.loop) is None:
         return
     has_calls = own is not None and own.since_call < inf
+    is_agent = own is not None and own.has_model and own.unanswered is False
+    if is_agent and isinstance(step.input, State) and not loop.reruns:
+        loop.reruns, loop.members = True, {}  # so the state is no housekeeping, but drives the loop
     if step.kind == "step" and type(step.output) is str and not has_calls:  # a message
         lap = Lap(step.name, step.agent, given_to(step, scope), step.input, step.output, now)
         if memory.judge(lap, allowance_of(step), True) is NEWS:
             end_loop(scope)
-    elif loop.shape is not Shape.TOOL_CALLS:
+    elif loop.shape is not Shape.TOOL_CALLS or loop.reruns:
         # Messages have been judged as replies, and a state's prose is what the models wrote.
-        prose = loop.shape is not Shape.REPLIES or not isinstance(step.input, State)
+        prose = not loop.has_model or not isinstance(step.input, State)
         opened = scope.opened
         parts = (
             step.name,

@@ -148,7 +148,8 @@ def note_repeat(
     kind = _kind(step, lap, verdict)
     # A second pass over the same items is no loop, unless they fail.
     loop.include(lap.call if lap.was_exact and kind is Kind.SAME else hash((lap.name, lap.agent)))
-    note_member(loop, (step.agent, lap.name) if lap.asked else (child.agent, child.name), step)
+    by_tool = lap.asked and not loop.reruns
+    note_member(loop, (step.agent, lap.name) if by_tool else (child.agent, child.name), step)
     if not counts:
         return
     scope.turn_counted, loop.batch = scope.turn_counted or lap.asked, child.batch

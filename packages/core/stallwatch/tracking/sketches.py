@@ -85,8 +85,10 @@ def outcome_of(text: str, *, failed: bool) -> Outcome:
             return Outcome.WAITING
         return Outcome.TRANSIENT if _TRANSIENT.search(start) else Outcome.ERROR
     if not short:
-        status = _WAITING.search(start)
-        return Outcome.WAITING if status and "stat" in start[: status.end()] else Outcome.CONTENT
+        at = start.find("stat")  # a status or a state
+        return (
+            Outcome.WAITING if at >= 0 and _WAITING.search(start, at, at + 40) else Outcome.CONTENT
+        )
     if _WAITING.search(start) or _RATE_LIMIT.search(start):
         return Outcome.WAITING
     return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
