@@ -130,18 +130,20 @@ def test_a_named_fallback_replaces_that_step_or_nothing(watch):
 
 @pytest.mark.parametrize(("kind", "tries"), [("model", 2), ("tool", 1)])
 def test_an_early_finding_only_makes_a_model_call_again(watch, kind, tries):
-    dog, calls, release = watch(on_stall="retry"), [], threading.Event()
+    dog, calls = watch(on_stall="retry"), []
 
     def work():
         calls.append(1)
-        finding = Finding(kind="stall", run=run, summary="", steps=[step], remedy="again")
-        finding.over = release.is_set
-        threading.Timer(0.1, report, [finding]).start()
-        return release.wait(1.5)
-
-    def report(finding):
-        with dog.engine.isolation.alone():
-            dog.engine.cases.take(finding, dog.engine.scene())
+        if len(calls) == 1:
+            finding = Finding(kind="stall", run=run, summary="", steps=[step], remedy="again")
+            finding.over = lambda: step.closed
+            with dog.engine.isolation.alone():
+                dog.engine.cases.take(finding, scene := dog.engine.scene())
+                dog.engine.cases.plan(scene)
+            if kind == "model":
+                hang()
+            dog.look()
+        return step.stopping
 
     with dog.run("r") as run:
         step = run.step("call", kind=kind)

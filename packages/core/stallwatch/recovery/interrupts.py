@@ -1,4 +1,4 @@
-"""The interrupts that one thread or task of a stopped step has had: soft, hard, and hard again."""
+"""The interrupts that one thread or task of a stopped step gets: soft, hard, and hard again."""
 
 from __future__ import annotations
 

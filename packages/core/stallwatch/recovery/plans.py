@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 from stallwatch.cpython.frames import function_of
@@ -97,7 +96,9 @@ class Planner:
             return None
         if any(state_of(each).replaced for each in step.lineage()):
             return None
-        callable_ = next(_callable_around(step), None)
+        callable_ = next(
+            (each for each in step.lineage() if each.job), None
+        )  # no `with` block has one
         if callable_ and self._may_retry(callable_, policy):
             return Plan.RETRY, callable_
         if policy.fallback:
@@ -149,11 +150,6 @@ _USED_UP = "is stuck again, and its policy is used up"
 
 def _escalate(case: Case, step: Step, why: str) -> None:
     case.escalate(f"{label(step.name, step.agent)} {why}, so the run is being aborted.")
-
-
-def _callable_around(step: Step) -> Iterator[Step]:
-    """The steps whose call we hold, innermost first. A `with` block has none."""
-    return (each for each in step.lineage() if each.job is not None)
 
 
 def _has_told(case: Case) -> bool:
