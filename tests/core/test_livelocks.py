@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stallwatch
 from stallwatch import StallError
-from stallwatch.tracking.fingerprint import State, fingerprint
+from stallwatch.tracking.repeats.fingerprints import State, fingerprint
 from support import line_with
 
 

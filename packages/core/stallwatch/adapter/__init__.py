@@ -30,11 +30,11 @@ from stallwatch.model.guard import fault, guarded, warn_once
 from stallwatch.recovery.effects import forbid_retry, keep_results
 from stallwatch.recovery.replacements import STOPPED_CALL
 from stallwatch.tracking.calls import Call
-from stallwatch.tracking.fingerprint import UNKNOWN, State, fingerprint
-from stallwatch.tracking.notes import with_note
-from stallwatch.tracking.prompts import ASK, RESULT
 from stallwatch.tracking.remote import RemoteWait
 from stallwatch.tracking.repeats import cut_off, distinct, start_over
+from stallwatch.tracking.repeats.fingerprints import UNKNOWN, State, fingerprint
+from stallwatch.tracking.repeats.notes import with_note
+from stallwatch.tracking.repeats.prompts import ASK, RESULT
 from stallwatch.tracking.steps import CURRENT, Run, Step, current
 from stallwatch.tracking.streams import aiterate, arelay, closing_stream, iterate, relay
 

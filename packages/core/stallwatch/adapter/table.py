@@ -27,7 +27,7 @@ from stallwatch.integrations import mcp
 from stallwatch.model.errors import StallError
 from stallwatch.model.guard import guarded, warn_once
 from stallwatch.tracking.calls import Framework
-from stallwatch.tracking.fingerprint import compare_by
+from stallwatch.tracking.repeats.fingerprints import compare_by
 from stallwatch.tracking.steps import Step
 from stallwatch.watchdog import Watchdog
 

@@ -17,8 +17,8 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.model.fields import WARNING, Culprit
 from stallwatch.model.names import plain
 from stallwatch.model.text import counted
-from stallwatch.tracking.loops import Kind, Loop, Shape
-from stallwatch.tracking.notes import is_told_first
+from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.notes import is_told_first
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import path_of
 

@@ -10,7 +10,7 @@ from contextvars import copy_context
 from typing import Any
 
 from stallwatch.model.incident import Incident
-from stallwatch.tracking.fingerprint import State
+from stallwatch.tracking.repeats.fingerprints import State
 from stallwatch.tracking.steps import Job, Step
 
 STOPPED_CALL = (

@@ -28,9 +28,9 @@ from stallwatch.model.settings import Settings
 from stallwatch.tracking import repeats
 from stallwatch.tracking.calls import Call, Framework
 from stallwatch.tracking.io import Activity
-from stallwatch.tracking.loops import Loop
-from stallwatch.tracking.notes import note_for
-from stallwatch.tracking.scopes import Repeats
+from stallwatch.tracking.repeats.loops import Loop
+from stallwatch.tracking.repeats.notes import note_for
+from stallwatch.tracking.repeats.scopes import Repeats
 from stallwatch.tracking.usage import Usage
 
 T = TypeVar("T")

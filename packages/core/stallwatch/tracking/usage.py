@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from stallwatch.model.caps import Caps
-from stallwatch.tracking.places import place_of
+from stallwatch.tracking.repeats.places import place_of
 
 MAX_SPENDERS = 200  # further names count towards the caps, but are not listed
 

@@ -15,8 +15,8 @@ from enum import Enum, auto
 from math import inf
 
 from stallwatch.model.lazy import lazy
-from stallwatch.tracking.fingerprint import fingerprint, unique
-from stallwatch.tracking.sketches import (
+from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
+from stallwatch.tracking.repeats.sketches import (
     SHORT,
     WINDOW,
     Outcome,

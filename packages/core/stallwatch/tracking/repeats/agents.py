@@ -13,11 +13,11 @@ import re
 from math import inf
 from typing import Any
 
-from stallwatch.tracking import prompts
-from stallwatch.tracking.fingerprint import fingerprint, unique
-from stallwatch.tracking.loops import Kind, Loop, Shape
-from stallwatch.tracking.news import NEWS, REPEAT, Lap
-from stallwatch.tracking.scopes import (
+from stallwatch.tracking.repeats import prompts
+from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
+from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap
+from stallwatch.tracking.repeats.scopes import (
     Repeats,
     Tracked,
     allowance_of,

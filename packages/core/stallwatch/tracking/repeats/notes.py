@@ -10,8 +10,8 @@ from math import inf
 from typing import Any
 
 from stallwatch.model.names import plain
-from stallwatch.tracking.loops import Kind, Loop, Shape
-from stallwatch.tracking.scopes import Tracked
+from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.scopes import Tracked
 
 MAX_NOTES = 5  # loops of one run
 

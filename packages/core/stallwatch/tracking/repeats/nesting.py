@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import islice
 
-from stallwatch.tracking.fingerprint import fingerprint, unique
-from stallwatch.tracking.loops import Kind, Loop, Shape
-from stallwatch.tracking.places import place_of
-from stallwatch.tracking.scopes import (
+from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
+from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.places import place_of
+from stallwatch.tracking.repeats.scopes import (
     Tracked,
     add_repeat,
     may_repeat,

@@ -12,12 +12,12 @@ from math import inf
 from typing import Any, Protocol
 
 from stallwatch.tracking.calls import Call
-from stallwatch.tracking.fingerprint import fingerprint, unique
-from stallwatch.tracking.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
-from stallwatch.tracking.news import FRUITLESS, Allowance, Lap, Memory, Verdict
-from stallwatch.tracking.passages import Passages
-from stallwatch.tracking.places import place_of
-from stallwatch.tracking.sketches import Outcome
+from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
+from stallwatch.tracking.repeats.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
+from stallwatch.tracking.repeats.news import FRUITLESS, Allowance, Lap, Memory, Verdict
+from stallwatch.tracking.repeats.passages import Passages
+from stallwatch.tracking.repeats.places import place_of
+from stallwatch.tracking.repeats.sketches import Outcome
 
 MAX_LOOPS = 1000  # of one run, at one time
 # After so many new steps in a row, and while they come this fast, only one in eight is compared.

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from stallwatch.tracking.fingerprint import SCALARS, reducer_of
+from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
 
 WINDOW = 6000  # characters that are read
 MAX_ITEMS = 60  # of one list or table

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 
-from stallwatch.tracking.agents import note_model, note_tool, scopes_of
-from stallwatch.tracking.fingerprint import State, fingerprint, unique
-from stallwatch.tracking.loops import LAPS, Kind, Loop, Shape
-from stallwatch.tracking.nesting import NESTED_LAPS, note_descent
-from stallwatch.tracking.news import NEWS, REPEAT, Lap
-from stallwatch.tracking.passages import CHECK_EVERY, Passages
-from stallwatch.tracking.places import place_of
-from stallwatch.tracking.scopes import (
+from stallwatch.tracking.repeats.agents import note_model, note_tool, scopes_of
+from stallwatch.tracking.repeats.fingerprints import State, fingerprint, unique
+from stallwatch.tracking.repeats.loops import LAPS, Kind, Loop, Shape
+from stallwatch.tracking.repeats.nesting import NESTED_LAPS, note_descent
+from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap
+from stallwatch.tracking.repeats.passages import CHECK_EVERY, Passages
+from stallwatch.tracking.repeats.places import place_of
+from stallwatch.tracking.repeats.scopes import (
     SAMPLE_AFTER,
     Repeats,
     Tracked,
@@ -45,7 +45,9 @@ def note_start(step: Tracked) -> None:
     if step.kind == "model" or (parent := step.parent) is None:
         return
     if not isinstance(step.input, _UNCHANGING) and not (scope := parent.repeats or of(parent)).skip:
-        scope.opened = step, fingerprint(step.input) or unique()
+        # Between an agent's calls, messages are judged as the replies that they were.
+        messages = step.kind == "tool" or scope.since_call >= HOUSEKEEPING
+        scope.opened = step, fingerprint(step.input, messages) or unique()
     if step.depth >= NESTED_LAPS:
         note_descent(step)
 

@@ -10,7 +10,13 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any
 
-from stallwatch.tracking.fingerprint import MAX_PARTS, fingerprint, is_message, reducer_of, unique
+from stallwatch.tracking.repeats.fingerprints import (
+    MAX_PARTS,
+    fingerprint,
+    is_message,
+    reducer_of,
+    unique,
+)
 
 ASK, RESULT = "ask", "tool"
 MAX_CALLS = 64  # in one reply
