@@ -11,6 +11,7 @@ import pytest
 
 from stallwatch import Recover, StallError, watched
 from stallwatch.detectors import inferred
+from stallwatch.stacks import locks
 from stallwatch.tracking.calls import Call
 from support import run_program, until
 
@@ -357,3 +358,15 @@ async def test_a_reading_that_runs_out_of_time_proves_nothing(simulate):
     assert await asyncio.to_thread(verdicts, -1) == []
     assert "deadlock" in await asyncio.to_thread(verdicts, float("inf"))
     task.cancel()
+
+
+async def test_a_deadlock_is_found_among_many_tasks_without_searching_them(simulate, monkeypatch):
+    async def work():
+        async with (lock := asyncio.Lock()):
+            await asyncio.create_task(take(lock))
+
+    searched, locks_of = [], locks.locks_of
+    monkeypatch.setattr(locks, "locks_of", lambda *stack: searched.append(1) or locks_of(*stack))
+    _others = [asyncio.create_task(asyncio.Event().wait()) for _ in range(2000)]
+    assert await is_reported(simulate(), work)
+    assert len(searched) < 20

@@ -31,46 +31,54 @@ CONFIRM = 0.3
 LONGEST_PAUSE = 30.0
 PAUSE_PER_RUN = 0.003  # so that all runs together are read some 300 times a second at most
 LONGEST_READING = 0.1  # seconds of CPU time
+SHORTEST_TURN = 0.01  # so that the work which all readings of a look share is not the whole of it
 CHEAP_READING = 0.01  # a first one also has bytecode to read
 SHARE_FOR_ONE = 0.005  # of a core, for a step whose readings cost more; the rest is for the others
 
+Key = tuple[int, float]  # a step's id and its last sign of life
 Needs = dict[Any, graph.Clauses[Any]]
 
 
 class Suspicion(NamedTuple):
     positions: object
     since: float
+    reader: Key | None  # the step that is read again to confirm it, whatever that costs
 
 
 class InferredDeadlocks:
     def __init__(self) -> None:
         self._suspects: dict[object, Suspicion] = {}
         # When each quiet step is read next. A new sign of life makes a new key.
-        self._readings: WeakKeyDictionary[Run, dict[tuple[int, float], float]] = WeakKeyDictionary()
+        self._readings: WeakKeyDictionary[Run, dict[Key, float]] = WeakKeyDictionary()
 
     def detect(self, scene: Scene) -> Iterator[Verdict]:
         for key, suspicion in list(self._suspects.items()):
-            if scene.now > suspicion.since + 10 * CONFIRM:
+            if scene.now > suspicion.since + 2 * LONGEST_PAUSE:
                 del self._suspects[key]
-        allowance = scene.allowance + LONGEST_READING * bool(self._suspects)  # to confirm them
-        scene.brief_stacks.allow(inf if allowance == inf else min(allowance, LONGEST_READING))
         needs: Needs = {}
+        # No reading is begun after this. One that has begun goes on, or none might ever end.
+        until = thread_time() + (max(scene.allowance, SHORTEST_TURN) if scene.allowance > 0 else 0)
         for run in scene.runs:
-            yield from self._read(scene, run, needs)
+            yield from self._read(scene, run, needs, until)
+        _allow_a_reading(scene)
         if needs:
             yield from self._deadlocks(scene, needs)
 
-    def _read(self, scene: Scene, run: Run, needs: Needs) -> Iterator[Verdict]:
+    def _read(self, scene: Scene, run: Run, needs: Needs, until: float) -> Iterator[Verdict]:
         """Add to `needs` all that is waited for by the run's steps that are due for a reading."""
         tree, before, readings = scene.tree(run), self._readings.pop(run, {}), {}
-        stacks = scene.brief_stacks
+        stacks, urgent = scene.brief_stacks, {each.reader for each in self._suspects.values()}
         for step in tree.leaves:
             # A cycle with an undeclared wait in it is found from the step that has that wait.
             if step.reported or step.stopping or step.parked or step.pauses or step in tree.waits:
                 continue
-            key = id(step), step.alive
-            if (due := before.get(key, step.alive + QUIET)) <= scene.now and not stacks.is_spent:
+            key = _key(step)
+            due = before.get(key, step.alive + QUIET)
+            if due > scene.now and key in urgent:
+                yield LookAgain(run, due, firm=True)
+            elif due <= scene.now and (key in urgent or thread_time() < until):
                 began, pause = thread_time(), PAUSE_PER_RUN * len(tree.leaves)
+                _allow_a_reading(scene)
                 if _may_be_deadlocked(step):
                     if is_at_terminal(step, stacks):
                         readings[key] = scene.now + QUIET
@@ -86,14 +94,16 @@ class InferredDeadlocks:
             self._readings[run] = readings
             yield LookAgain(run, min(readings.values()))
 
-    def _confirmed(self, key: object, positions: object, now: float) -> bool:
-        suspicion = self._suspects.get(key)
-        if suspicion is None or suspicion.positions != positions:
-            self._suspects[key] = Suspicion(positions, now)
-        elif now >= suspicion.since + CONFIRM:
-            del self._suspects[key]
-            return True
-        return False
+    def _suspect(
+        self, group: object, positions: object, waiting: list[Step], now: float
+    ) -> Iterator[Verdict]:
+        """Any one step leads to the group. If that has moved, it gets no second early reading."""
+        readers = (step for step in waiting if _key(step) in self._readings.get(step.run, ()))
+        step = None if group in self._suspects else next(readers, None)
+        self._suspects[group] = Suspicion(positions, now, step and _key(step))
+        if step is not None:
+            self._readings[step.run][_key(step)] = now + CONFIRM
+            yield LookAgain(step.run, now + CONFIRM, firm=True)
 
     def _deadlocks(self, scene: Scene, needs: Needs) -> Iterator[Verdict]:
         stacks = scene.brief_stacks
@@ -117,14 +127,22 @@ class InferredDeadlocks:
                 continue  # known, or made of declared waits alone
             # By id, so that a suspicion keeps no task or future alive.
             positions = {_id(actor): stacks.look(actor).position for actor in actors}
-            if not self._confirmed(frozenset(positions), positions, scene.now):
-                for step in waiting:
-                    self._readings.get(step.run, {}).pop((id(step), step.alive), None)
-                    yield LookAgain(step.run, scene.now + CONFIRM, firm=True)
-                continue
-            group.sort(key=lambda node: getattr(step_of(node), "started", inf))
-            over = partial(_any_has_moved, steps, scene.now)
-            yield cycle_finding(scene, needs, group, step_of, over, waiting)
+            suspicion = self._suspects.get(key := frozenset(positions))
+            if suspicion is None or suspicion.positions != positions:
+                yield from self._suspect(key, positions, waiting, scene.now)
+            elif scene.now >= suspicion.since + CONFIRM:
+                del self._suspects[key]
+                group.sort(key=lambda node: getattr(step_of(node), "started", inf))
+                over = partial(_any_has_moved, steps, scene.now)
+                yield cycle_finding(scene, needs, group, step_of, over, waiting)
+
+
+def _allow_a_reading(scene: Scene) -> None:
+    scene.brief_stacks.allow(inf if scene.allowance == inf else LONGEST_READING)
+
+
+def _key(step: Step) -> Key:
+    return id(step), step.alive
 
 
 def _id(actor: object) -> object:

@@ -14,7 +14,7 @@ from stallwatch.cpython.variables import is_a
 from stallwatch.model.lazy import lazy
 from stallwatch.stacks.blocks import Block, Reason
 
-MAX_PARTS = 1000  # of a `gather`; any one of them that is stuck holds up the whole
+MAX_PARTS = 250  # of a `gather`; any one of them that is stuck holds up the whole
 
 
 class Pools:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
+from functools import cache
 from math import inf
 from time import thread_time
 from types import FrameType
@@ -35,6 +37,7 @@ from stallwatch.tracking.steps import CURRENT, Run, Step
 
 SECOND_GLANCE = 0.05
 COMPUTING = 0.001  # seconds of CPU time in a glance; a thread that only polls uses less
+CHAIN_LINK = 0.001  # more CPU time for each holder that waits too: healthy chains are short
 MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
 
 
@@ -57,6 +60,22 @@ def _computing_within(seconds: float) -> set[int]:
     return {n for n, then, now in moved if then is None or now is None or now - then >= COMPUTING}
 
 
+def _can_hold(actor: object) -> bool:
+    return type(actor) is int or is_a(actor, asyncio.Task)
+
+
+def _is_running(task: asyncio.Task[Any]) -> bool:
+    return asyncio.current_task(task.get_loop()) is task
+
+
+class _Search(NamedTuple):
+    """For locks' holders. It goes only as far as it must, and on from there for the next lock."""
+
+    queue: deque[Actor]
+    done: set[object]  # actors that were searched, runs that were queued, and None once all were
+    holders: dict[int, list[Actor]]  # by the lock's id
+
+
 class _Glance(NamedTuple):
     """What has changed in `SECOND_GLANCE`."""
 
@@ -73,7 +92,8 @@ class Snapshot:
         self._runs, self._brief, self._deadline = runs, brief, inf
         self._seen: dict[Actor, Sighting] = {}
         self._dead: dict[int, deaths.Death | None] = {}
-        self._holders: dict[str, dict[int, list[Actor]]] = {}
+        self._searches: dict[str, _Search] = {}  # by the package that takes the lock
+        self._holding: set[Actor] = set()  # a lock that somebody waits for
         self._blockers: dict[Any, Actor | None] = {}
         self._system = System()
 
@@ -115,6 +135,9 @@ class Snapshot:
         block = sighting.block
         if block.reason in (Reason.LOCK, Reason.SEMAPHORE) and block.subject is not None:
             block.on, block.any, block.relation = self._holders_of(sighting), True, "holds"
+            if block.on and actor in self._holding:
+                self._deadline += CHAIN_LINK
+            self._holding.update(block.on)
         if not self._brief:
             self._system.complete(block, sighting.thread)
 
@@ -127,7 +150,7 @@ class Snapshot:
 
     def _read_task(self, sighting: Sighting, task: asyncio.Task[Any]) -> None:
         loop = task.get_loop()
-        if asyncio.current_task(loop) is task and (thread := self._thread_of(loop)):
+        if _is_running(task) and (thread := self._thread_of(loop)):
             self._read_frames(sighting, top_frames().get(thread), thread)
             return
         waiter, suspended = coroutines.awaited_by(task), coroutines.coroutines_of(task)
@@ -273,32 +296,54 @@ class Snapshot:
         if type_name(lock) == RLOCK:
             owner = owner_of(lock)
             return [self._actor_on(owner)] if owner and owner != sighting.thread else []
-        if taker is None:
+        if taker is None or not _can_hold(sighting.actor):
             return []
         permits = 1 if sighting.block.reason is Reason.LOCK else locks.permits_of(lock, taker)
         if permits is None:
             return []
-        if (package := package_of(taker)) not in self._holders:
-            self._holders[package] = {}
-            self._index_holders(package, self._holders[package])
-        holders = self._holders[package].get(id(lock), [])
+        search = self._searches.setdefault(package_of(taker), _Search(deque(), set(), {}))
+        holders = search.holders.setdefault(id(lock), [])
+        if len(holders) < permits:
+            self._queue_likely_holders(search, sighting.actor)
+        deadline, tops = self._search_deadline(), cache(top_frames)
+        while len(holders) < permits and thread_time() < deadline:
+            if not search.queue and not self._queue_everybody(search):
+                break
+            if (actor := search.queue.popleft()) not in search.done:
+                search.done.add(actor)
+                for held in locks.locks_of(*self._stack_of(actor, tops), package_of(taker)):
+                    search.holders.setdefault(id(held), []).append(actor)
         return list(dict.fromkeys(holders)) if len(holders) == permits else []
 
-    def _index_holders(self, package: str, index: dict[int, list[Actor]]) -> None:
-        deadline = self._search_deadline()
-        for actor, frames, suspended in self._everybody():
-            if thread_time() > deadline:
-                break
-            for lock in locks.locks_of(frames, suspended, package):
-                index.setdefault(id(lock), []).append(actor)
+    def _queue_likely_holders(self, search: _Search, waiter: Actor) -> None:
+        """Itself, those that were read before it, and the others of its run."""
+        if not search.done:
+            search.queue.extend(actor for actor in self._seen if _can_hold(actor))
+        if (step := self.step_of(waiter)) and step.run not in search.done:
+            search.done.add(step.run)
+            for actor in filter(_can_hold, map(actor_of, list(step.run.steps))):
+                search.queue.append(self._actor_on(actor) if type(actor) is int else actor)
+                if is_a(actor, asyncio.Task) and _can_hold(child := coroutines.awaited_by(actor)):
+                    search.queue.append(child)
+        search.queue.appendleft(waiter)
 
-    def _everybody(self) -> Iterator[tuple[Actor, list[FrameType], list[Any]]]:
-        for thread, frames in self._stacks():
-            yield self._actor_on(thread), frames, []
-        for loop in self._loops:
-            for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:
-                suspended = coroutines.coroutines_of(task)
-                yield task, coroutines.frames_of(suspended), suspended
+    def _queue_everybody(self, search: _Search) -> bool:
+        if None not in search.done:
+            search.done.add(None)
+            search.queue.extend(map(self._actor_on, top_frames()))
+            for loop in self._loops:
+                search.queue.extend(asyncio.all_tasks(loop))
+        return bool(search.queue)
+
+    def _stack_of(
+        self, actor: Any, tops: Callable[[], dict[int, FrameType]]
+    ) -> tuple[list[FrameType], list[Any]]:
+        """Its frames, and if it is a suspended task, its coroutines."""
+        if type(actor) is not int and not _is_running(actor):
+            suspended = coroutines.coroutines_of(actor)
+            return coroutines.frames_of(suspended), suspended
+        thread = actor if type(actor) is int else self._thread_of(actor.get_loop())
+        return stack_of(tops().get(thread or 0)), []
 
     def is_timed(self, actor: Actor) -> bool:
         """Whether a timer may end the wait of this task or future, or of one that awaits it."""
