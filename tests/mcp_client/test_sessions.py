@@ -12,7 +12,7 @@ import pytest
 
 from stallwatch import StallError
 from stallwatch.integrations.mcp import explain_mcp_wait, sessions
-from support import PATIENCE, until
+from support import PATIENCE, run_program, until
 
 mcp = pytest.importorskip("mcp")
 
@@ -189,3 +189,11 @@ async def test_a_server_that_never_starts_is_known_by_its_process_outside_any_st
     assert SECRET not in told.detail
     task.cancel()
     await asyncio.wait([task])
+
+
+def test_importing_the_adapter_kit_is_enough_to_learn_a_servers_name(tmp_path):
+    source = """
+        import stallwatch.adapter, mcp
+        assert mcp.ClientSession.send_request.__wrapped__
+    """
+    assert run_program(tmp_path, source).returncode == 0

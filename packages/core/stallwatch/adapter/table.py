@@ -91,7 +91,6 @@ class Adapter(Seams):
         self._attached = 0  # how many of them
         self._privates: dict[str, str] = {}
         self._lock = threading.Lock()
-        mcp.sessions.hold(self)
         if package:
             count_as_ours(package)
 
@@ -249,3 +248,6 @@ class Adapter(Seams):
 def _is_there(place: str) -> bool:
     """Whether the package of a place is installed. If not, the program can't be using it."""
     return is_installed(place.partition(":")[0].partition(".")[0])
+
+
+mcp.sessions.hold(Adapter)  # now, since an adapter may load its table only when it is used

@@ -241,7 +241,7 @@ def _transport_of(session: Any) -> tuple[str | None, int | None]:
     return None, None
 
 
-# Each adapter holds this too, since a server gives its name only once, often before there is a
+# The adapter kit holds this too, since a server gives its name only once, often before there is a
 # watchdog.
 sessions = LibraryPatch("mcp.client.session", _patched)
 
