@@ -14,10 +14,14 @@ seams = Adapter(
     control_flow=[GraphBubbleUp],  # handoffs and interrupts
     pass_through=[
         "langgraph.prebuilt.tool_node",
+        "langchain.tools.tool_node",  # LangChain 1.0 has a copy of its own
         "langchain_core.tools.base",
         "langchain_core.runnables.config",
     ],
-    tool_callers=["langgraph.prebuilt.tool_node.ToolNode._run_one"],
+    tool_callers=[
+        "langgraph.prebuilt.tool_node.ToolNode._run_one",
+        "langchain.tools.tool_node._ToolNode._run_one",
+    ],
     after_the_work=[f"langgraph.graph._branch.BranchSpec.{n}" for n in ("_route", "_aroute")],
 )
 attach, install = seams.attach, seams.install
