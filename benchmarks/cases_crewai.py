@@ -3,6 +3,8 @@
 import json
 
 from crewai import Agent, BaseLLM, Crew, Task
+from crewai.events import ToolUsageFinishedEvent, ToolUsageStartedEvent, crewai_event_bus
+from crewai.flow import Flow, router, start
 from crewai.tools import tool
 from harness import compared
 
@@ -55,3 +57,33 @@ def crew(variant):
 
         callback = StallwatchStepCallback(Watchdog())
     return lambda: kickoff(callback if variant == "stallwatch" else None)
+
+
+@compared("bare", "stallwatch")
+def listeners(variant):
+    """The same crew, with a listener to the start and the end of each tool call."""
+    for kind in (ToolUsageStartedEvent, ToolUsageFinishedEvent):
+        crewai_event_bus.on(kind)(lambda source, event: None)
+    return crew(variant)
+
+
+@compared("bare", "stallwatch")
+def flow(variant):
+    """A flow that goes round 50 times, through two trivial methods."""
+
+    class Count(Flow):
+        @start("again")
+        def add(self):
+            self.state["laps"] = self.state.get("laps", 0) + 1
+
+        @router(add)
+        def judge(self):
+            return "again" if self.state["laps"] < 50 else "done"
+
+    if variant == "bare":
+        return lambda: Count().kickoff()
+    from stallwatch import Watchdog
+    from stallwatch_crewai import watch
+
+    watchdog = Watchdog()
+    return lambda: watch(Count(), watchdog).kickoff()
