@@ -128,18 +128,19 @@ class _Sender:
                 condition, waiter, partial(self._send, place)
             )
         block = self._sighting.block
-        if not self._is_as_sighted(place) or self.is_at_lock(place):
+        at_lock = self.is_at_lock(place)  # as is a process pool that waits for its workers
+        if not self._is_as_sighted(place) or (at_lock and not block.pids):
             return False
         wake = waking.waker(self._step, block)
         if self._interrupts.in_request and self._step.io and self._step.io.in_flight:
             wake = None  # the HTTP layer has left the socket open, as others share it
         if wake is None:
-            return waking.only_waits(block) and self.at_blocked_call(place)
+            return not at_lock and waking.only_waits(block) and self.at_blocked_call(place)
         if signals.can_signal(self._thread) and block.socket:
             return self.at_blocked_call(place)  # which spares the connection
         # A call that fails when it is woken has its own error. One of ours on top of that would
         # surface in the clean-up for it.
-        if block.descriptor is not None or safe_points.calls(place, *_FAIL_WHEN_SHUT):
+        if at_lock or block.descriptor is not None or safe_points.calls(place, *_FAIL_WHEN_SHUT):
             if sent := self._interrupts.applies:
                 self._interrupts.count(self._now)
                 resending.forbid(self._interrupts, self._own_frames(place))

@@ -439,8 +439,6 @@ class Step:
             pass  # a generator or coroutine that is being finalised from another context
         self.close(error)
 
-    order = property(lambda self: self.stopping or None)
-
     @property
     def stopping(self) -> bool:
         """Whether recovery has asked for this step to stop."""
