@@ -544,3 +544,17 @@ def test_a_step_that_outlives_its_run_is_named_when_it_holds_up_the_exit(tmp_pat
         "upload",
         "t",
     ]
+
+
+def test_a_client_that_is_busy_importing_is_not_said_to_wait_for_its_server(
+    simulate, tmp_path, monkeypatch
+):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "slow_to_load.py").write_text("import sys\nwhile not sys.stop.is_set(): pass")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "stop", None, raising=False)
+    source = "import sys\ndef chat(stop):\n    sys.stop = stop\n    import slow_to_load"
+    chat = installed(tmp_path, "openai", source).chat
+    incident = alert_for(simulate(stall_after=10), chat, lambda seen: seen.reason == "import")
+    assert incident.culprits[0].detail == "is importing a module, inside openai.chat"

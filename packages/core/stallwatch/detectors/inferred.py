@@ -100,7 +100,7 @@ class InferredDeadlocks:
         """Any one step leads to the group. If that has moved, it gets no second early reading."""
         readers = (step for step in waiting if _key(step) in self._readings.get(step.run, ()))
         step = None if group in self._suspects else next(readers, None)
-        self._suspects[group] = Suspicion(positions, now, step and _key(step))
+        self._suspects[group] = Suspicion(positions, now, _key(step) if step else None)
         if step is not None:
             self._readings[step.run][_key(step)] = now + CONFIRM
             yield LookAgain(step.run, now + CONFIRM, firm=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
-from stallwatch.cpython.frames import is_ours, is_users, line_of
+from stallwatch.cpython.frames import is_importing, is_ours, is_users, line_of
 from stallwatch.cpython.variables import is_a
 from stallwatch.cpython.workers import thread_with
 from stallwatch.diagnosis import wording
@@ -133,6 +133,8 @@ def _read(trail: list[Sighting], look: Look) -> tuple[Wait, list[FrameType]]:
 def _settle(last: Sighting, trail: list[Sighting], look: Look) -> Block:
     """The last wait on the trail, with what the rest of the trail adds to it."""
     block, end = replace(last.block), trail[-1].block
+    if block.kind == "unknown" and last.thread is not None and is_importing(last.frames):
+        return Block(Reason.IMPORT)
     if (
         block.kind == "unknown"
         and last.thread is not None

@@ -60,7 +60,7 @@ def library_around(frames: list[FrameType], call: str | None, table: Iterable[Li
                 package,
                 library,
                 callers[-1] if callers else None,
-                _first(library.peer, own, _as_peer) or peer,
+                _first(library.peer, own, _as_peer) or socket_block(socket_near(own)).peer or peer,
                 _first(library.timeout, own, _as_timeout),
             )
     return Inside(function, package, peer=peer)

@@ -24,6 +24,7 @@ _WAITS = {
     Reason.CALL: ("is inside a call", ""),
     Reason.READY: ("is ready to run", ""),
     Reason.COMPUTING: ("is computing", ""),
+    Reason.IMPORT: ("is importing a module", ""),
     Reason.SLEEP: ("sleeps", ""),
     Reason.LOCK: ("waits for a lock", " held by"),
     Reason.SEMAPHORE: ("waits for a semaphore", " held by"),
@@ -70,6 +71,7 @@ _ADVICE: dict[str, tuple[str, str]] = {
         "wait for its result with a timeout",
     ),
     Reason.POOL_FULL: ("find out what the pool's jobs are stuck on, or give it more threads", ""),
+    Reason.IMPORT: ("import it as the program starts, or see what it does as it loads", ""),
     Reason.FILE_LOCK: ("find the process that holds it, with lslocks", ""),
     Reason.PIPE: ("check the other end of the pipe", "poll it with a timeout"),
     Reason.DNS: ("check the name, and this machine's resolver", ""),
@@ -98,6 +100,7 @@ _OTHERWISE = ("if this step is just slow, give it a larger budget", "")
 
 # Waits that mean the same in any library. The others are only how a library happens to wait.
 _PLAIN = (
+    Reason.IMPORT,
     Reason.DNS,
     Reason.STDIN,
     Reason.PASSWORD,
@@ -123,10 +126,12 @@ class Wait:
 
 def explain(wait: Wait) -> Explanation:
     block, inside = wait.block, wait.inside
-    if block.on or block.reason in _PLAIN or not (inside.library or inside.package):
+    # A client that computes with a socket at hand is between two reads of a reply that drips.
+    library = inside.library if block.reason is not Reason.COMPUTING or inside.peer else None
+    if block.on or block.reason in _PLAIN or not (library or inside.package):
         told = _as_it_is(wait)
-    elif inside.library is not None:
-        told = _in_known_library(block, inside, inside.library)
+    elif library is not None:
+        told = _in_known_library(block, inside, library)
     else:
         told = _in_unknown_library(block, inside)
     detail = told.what + (f", inside {inside.function}" if inside.function else "")
@@ -138,6 +143,7 @@ def explain(wait: Wait) -> Explanation:
         advice = "fix that error, and have the producer pass its failures on to the waiter"
     if wait.blocks_loop:
         detail += f"; this blocks the event loop, which freezes {_runs(wait.frozen)}"
+    if wait.blocks_loop and block.reason is not Reason.IMPORT:
         advice = "await the async form of this call, or move it off the loop with asyncio.to_thread"
     return Explanation(detail, advice, told.reason, told.peer, told.kind)
 

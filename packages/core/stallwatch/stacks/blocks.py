@@ -23,6 +23,7 @@ class Reason(StrEnum):
     CALL = auto()  # into C, of which only the name is known
     READY = auto()  # a task that its loop is about to run
     COMPUTING = auto()
+    IMPORT = auto()
     SLEEP = auto()
     LOCK = auto()
     SEMAPHORE = auto()
