@@ -1,9 +1,11 @@
 import asyncio
 import itertools
 import threading
+from types import SimpleNamespace
 
 import autogen
 import pytest
+from autogen.cache.in_memory_cache import InMemoryCache
 from autogen.coding import LocalCommandLineCodeExecutor
 
 from stallwatch import Recover, StallError
@@ -115,7 +117,7 @@ def test_a_models_fallback_is_not_cached(skip_ahead, model):
     user, clerk = pair(model)
     policy = Recover(fallback=lambda incident, messages: f"No {messages[-1]['content']}")
     watched(user, skip_ahead(on_stall=policy))
-    cache = autogen.cache.in_memory_cache.InMemoryCache()
+    cache = InMemoryCache()
     chats = (user.initiate_chat(clerk, message="Go.", cache=cache) for _ in range(2))
     assert [each.summary for each in chats] == ["No Go.", "Real."]
 
@@ -217,6 +219,34 @@ def test_a_note_ends_a_loop_and_stays_out_of_the_history(watch, model, chat):
     assert "[stallwatch]" not in str(result.chat_history)
     assert model.requests[-1]["messages"][-1]["role"] == "tool"
     assert "clerk keeps calling search" in watchdog.wait_for().summary
+
+
+def test_a_model_client_of_the_users_own_is_watched(watch):
+    class Own:
+        def __init__(self, config):
+            pass
+
+        def create(self, params):
+            told = "[stallwatch]" in params["messages"][-1]["content"]
+            return SimpleNamespace(text="TERMINATE" if told else "Your message was empty.")
+
+        def message_retrieval(self, response):
+            return [response.text]
+
+        def cost(self, response):
+            return 0.0
+
+        def get_usage(self, response):
+            counts = dict.fromkeys(
+                ("prompt_tokens", "completion_tokens", "total_tokens", "cost"), 0
+            )
+            return {**counts, "model": "own"}
+
+    config = {"config_list": [{"model": "own", "model_client_cls": "Own"}], "cache_seed": None}
+    clerk = autogen.ConversableAgent("clerk", llm_config=config, **NEVER)
+    clerk.register_model_client(Own)
+    user = watched(autogen.ConversableAgent("user", **NEVER), watch(on_stall="recover"))
+    assert user.initiate_chat(clerk, message="Go.").chat_history[-1]["content"] == "TERMINATE"
 
 
 def test_a_made_up_tools_name_is_private(watch, model):

@@ -8,7 +8,7 @@ from stallwatch.adapter import Adapter, Step
 adapter = Adapter(
     "classic AutoGen",
     package="stallwatch_autogen",
-    versions={"pyautogen": ">=0.2.35", "ag2": ">=0.9"},
+    versions={"pyautogen": ">=0.2.35", "ag2": ">=0.9.10"},
 )
 Method = Callable[..., Any]
 

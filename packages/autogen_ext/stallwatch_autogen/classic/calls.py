@@ -11,6 +11,8 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+import httpx
+
 from stallwatch import StallError
 from stallwatch import adapter as kit
 from stallwatch.adapter import CURRENT, Step, call_of, current
@@ -118,24 +120,25 @@ class ModelCall(kit.Model):
             self.args = self.owner, {**params, "messages": [*earlier, last]}
 
     def on_result(self, step: Step, result: Any) -> None:
-        usage = getattr(result, "usage", None)
-        tokens = (
-            usage.get("total_tokens")
-            if isinstance(usage, dict)
-            else getattr(usage, "total_tokens", 0)
-        )
-        self.tokens += tokens or 0
-        choices = getattr(result, "choices", None)
-        message = getattr(choices[0], "message", None) if choices else None
+        if isinstance(result, _Replaced):
+            step.output = result.args
+            return
+        self.tokens += _field(_field(result, "usage"), "total_tokens") or 0
+        choices = _field(result, "choices")
+        message = _field(choices[0], "message") if choices else None
         if message is None:  # a client with a format of its own
-            step.output = kit.UNKNOWN
-        elif getattr(message, "tool_calls", None) or getattr(message, "function_call", None):
+            message = next(iter(self.owner.message_retrieval(result)), "")
+        if _field(message, "tool_calls") or _field(message, "function_call"):
             step.output = None
         else:
-            step.output = getattr(message, "content", None) or ""
+            step.output = message if isinstance(message, str) else _field(message, "content") or ""
 
     def from_fallback(self, value: Any) -> Any:
         return _Replaced(value)
+
+
+def _field(record: Any, name: str) -> Any:
+    return record.get(name) if isinstance(record, dict) else getattr(record, name, None)
 
 
 def _wrap_client(original: Method) -> Method:
@@ -148,7 +151,7 @@ def _wrap_client(original: Method) -> Method:
             openai, step = sys.modules.get("openai"), current()
             if isinstance(error, TimeoutError) and openai and step and not kit.is_stopped(step):
                 # The one timeout after which AutoGen goes on to the next client.
-                raise openai.APITimeoutError(request=None) from error
+                raise openai.APITimeoutError(httpx.Request("POST", "")) from error
             raise
         if isinstance(result, _Replaced):
             raise result

@@ -39,7 +39,10 @@ adapter.add(
             f"{AGENT}*.execute_code_blocks": calls.CodeRun,
             f"?{AGENT}._run_async_in_thread": threads.wrap_run_in_thread,
         },
-        "excusing human input": {f"{_GROUP}.manual_select_speaker": Pause(human=True)},
+        "excusing human input": {
+            f"{AGENT}*.get_human_input,a_get_human_input": Pause(human=True),
+            f"{_GROUP}.manual_select_speaker": Pause(human=True),
+        },
         "excusing a slow reader of run_iter": {
             "?autogen.io.step_controller:StepController.wait_for_step": Pause(),
             "?autogen.io.step_controller:AsyncStepController.wait_for_step": Pause(),
