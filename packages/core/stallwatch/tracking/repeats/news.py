@@ -165,7 +165,7 @@ class Memory:
         suspect = looping or same_result or (same_call and not lap.reply)
         if not lap.can_sketch(allowance, SHORT, suspect):
             return REPEAT if same_result and lap.reply else NEWS
-        verdict = self._if_known(lap, same_call) if lap.asked else REPEAT
+        verdict = self._if_known(lap, same_call, same_result) if lap.asked else REPEAT
         if verdict is NEWS or not (same_result or self._knows_result(lap, allowance, suspect)):
             return NEWS
         if verdict is FRUITLESS and lap.outcome is not Outcome.NOTHING:
@@ -174,7 +174,7 @@ class Memory:
             return FRUITLESS if names_it else REPEAT
         return verdict
 
-    def _if_known(self, lap: Lap, same_call: bool) -> Verdict:
+    def _if_known(self, lap: Lap, same_call: bool, same_result: bool) -> Verdict:
         """The verdict on a model's call, should its result be a known one."""
         if (sketch := lap.input_sketch) is None:
             return REPEAT if same_call else NEWS
@@ -182,7 +182,8 @@ class Memory:
         reworded = self.has_seen(hash((lap.name, sketch.facts, True))) and new_words <= 0.5
         if same_call or (reworded and not new_words):
             return REPEAT
-        outcome = lap.outcome if lap.exact or lap.failed else Outcome.CONTENT
+        is_long = not lap.exact or (type(lap.output) is str and len(lap.output) > SHORT)
+        outcome = Outcome.CONTENT if is_long and not (lap.failed or same_result) else lap.outcome
         if outcome in (Outcome.ERROR, Outcome.TRANSIENT):
             return REPEAT if new_words <= 0.5 else FRUITLESS
         if outcome is Outcome.NOTHING:
