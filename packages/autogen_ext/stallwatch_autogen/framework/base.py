@@ -25,6 +25,9 @@ _RERUN = "running a workflow again after an abort"
 
 runner_of = adapter.private(f"{WORKFLOW}._runner", "finding dead ends")
 edge_runners_of = adapter.private(f"{FLOWS}._runner:RunnerImpl._edge_runners", "finding dead ends")
+superstep_of = adapter.private(
+    f"{FLOWS}._runner:RunnerImpl._iteration", "telling a fan-out from a loop"
+)
 edges_of = adapter.private(f"{_JOIN}._edges", "finding dead ends")
 arrivals_of = adapter.private(f"{_JOIN}._buffer", "finding dead ends")
 messages_of = adapter.private(f"{_QUEUES}._messages", _RERUN)

@@ -42,12 +42,12 @@ adapter.add(
             "agent_framework._tools:FunctionTool.invoke": calls.DirectToolCall,
         },
         "watching workflows": {
-            f"{WORKFLOW}._run_core": workflows.WorkflowRun,
+            f"{WORKFLOW}._run_core": workflows.wrap_run,
             f"{FLOWS}._executor:Executor._find_handler": workflows.wrap_find_handler,
             f"{CONTEXT}.send_message,yield_output,request_info,add_event": workflows.wrap_sending,
         },
         "watching functional workflows": {
-            f"{FLOWS}._functional:FunctionalWorkflow._run_core": workflows.WorkflowRun,
+            f"{FLOWS}._functional:FunctionalWorkflow._run_core": workflows.wrap_run,
             f"{FLOWS}._functional:StepWrapper.__call__": workflows.StepCall,
         },
         "comparing values without their ids, times and usage": {

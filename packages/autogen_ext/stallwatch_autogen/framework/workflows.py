@@ -1,5 +1,6 @@
 """Workflows, their executors and their `@step` functions, as steps."""
 
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,13 @@ _PLAIN = (bool, int, float, str)
 
 class WorkflowRun(kit.Entry):
     kind = "workflow"
-    superstep = 0
 
     def begin(self, workflow: Any, /, message: Any = None, **_: Any) -> Step:
         is_named = workflow.name and not workflow.name.startswith("WorkflowBuilder-")
         return self.new_step(workflow.name if is_named else "workflow", message)
 
-    def on_item(self, step: Step, item: Any) -> None:
-        self.superstep += item.type == "superstep_started"
+    def on_result(self, step: Step, result: Any) -> None:
+        """Its events have ids, so the steps inside it are compared instead."""
 
     def on_end(self, step: Step) -> None:
         if not isinstance(self.owner, af.Workflow) or not (runner := base.runner_of(self.owner)):
@@ -34,6 +34,21 @@ class WorkflowRun(kit.Entry):
         elif not step.failed and self.owner.status is af.WorkflowRunState.IDLE:  # nobody is asked
             for join in joins:
                 _note_dead_end(step, join)
+
+
+def wrap_run(original: Method) -> Method:
+    """A run that nobody reads as a stream is one call, which costs nothing for each event."""
+    streamed = adapter.wrapper(WorkflowRun)(original)
+
+    @adapter.wrapper(WorkflowRun)
+    async def collect(*args: Any, **kwargs: Any) -> list[Any]:
+        return [event async for event in original(*args, **kwargs)]
+
+    async def at_once(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        for event in await collect(*args, **kwargs):
+            yield event
+
+    return lambda *args, **kw: (streamed if kw.get("streaming") else at_once)(*args, **kw)
 
 
 def _drop_leftovers(queues: Any, joins: list[Any]) -> None:
@@ -63,8 +78,10 @@ class Handling(kit.Work):
     def begin(self, executor: Any, handler: Method, message: Any, context: Any) -> Step:
         self.handler, self.context = handler, context
         step = self.new_step(executor.id, kit.State(message))
-        if (workflow := call_of(self.parent, WorkflowRun)) is not None:
-            step.batch = workflow.superstep
+        if (workflow := call_of(self.parent, WorkflowRun)) and isinstance(
+            workflow.owner, af.Workflow
+        ):
+            step.batch = base.superstep_of(base.runner_of(workflow.owner))
         if isinstance(executor, af.AgentExecutor):  # it would take the message in twice
             self.has_sent = True
             kit.forbid_retry(step)
