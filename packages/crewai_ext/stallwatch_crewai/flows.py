@@ -13,7 +13,7 @@ from stallwatch.adapter import Entry, Step, call_of, current, guarded, start_ove
 from stallwatch_crewai.base import EmitsEvents, adapter
 from stallwatch_crewai.marks import Markable
 from stallwatch_crewai.names import flow_name
-from stallwatch_crewai.pool_jobs import as_job
+from stallwatch_crewai.pool_jobs import JOBS, as_job
 from stallwatch_crewai.values import MethodInput
 
 _pending_events, _listen_condition, _start_condition, _events_of = (
@@ -113,8 +113,8 @@ def executing(original: Callable[..., Any]) -> Callable[..., Any]:
                     # CrewAI's own test: before Python 3.12, `inspect` doesn't know its mark.
                     call = _acall if asyncio.iscoroutinefunction(method) else _call_plain
                     method = partial(call, method, flow, str(name))
-                elif _is_internal(flow):
-                    method = as_job(flow, name, method)
+                elif name in JOBS and _is_internal(flow):
+                    method = as_job(flow, method)
         return original(flow, name, method, *args, **kwargs)
 
     return execute

@@ -14,7 +14,7 @@ from typing import Any
 from stallwatch.adapter import Spec
 
 # The executor's methods that change nothing before their first call, but what `as_job` resets.
-_JOBS = {
+JOBS = {
     "call_llm_and_parse",
     "call_llm_native_tools",
     "execute_tool_action",
@@ -51,9 +51,7 @@ def is_replaced(call: Spec) -> bool:
     return instead is not None
 
 
-def as_job(executor: Any, name: str, method: Any) -> Any:
-    if name not in _JOBS:
-        return method
+def as_job(executor: Any, method: Any) -> Any:
     state = executor.state
     calls, said = list(state.pending_tool_calls), len(state.messages)
 

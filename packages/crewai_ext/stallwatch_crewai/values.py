@@ -49,15 +49,18 @@ def _counters(flow: Any) -> list[object]:
 
 
 def _place(value: Any) -> object:
+    if value is None or callable(value):
+        return None
     if isinstance(value, list):
         return len(value), value[-1:]
     if isinstance(value, Queue | SimpleQueue | asyncio.Queue):
         return value.qsize()
     if isinstance(value, Iterator):
         return UNKNOWN
-    is_crewais = any(kind.__module__.startswith("crewai.") for kind in type(value).__mro__)
-    is_record = not is_crewais and (is_dataclass(value) or isinstance(value, BaseModel))
-    return value if is_record or isinstance(value, _DATA) else None
+    is_record = is_dataclass(value) or isinstance(value, BaseModel)
+    if is_record and not any(kind.__module__.startswith("crewai.") for kind in type(value).__mro__):
+        return value
+    return value if isinstance(value, _DATA) else None
 
 
 def as_reply(value: object) -> object:
