@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 from crewai import LLM, CheckpointConfig, Crew
+from crewai.events import crewai_event_bus
 from crewai.flow import Flow
 from crewai_ext.crews import KICKOFFS, Flaky, agent_of, clerk, crew_of, saying, task_of
 
@@ -13,7 +14,6 @@ from stallwatch import StallError
 from stallwatch.adapter import current
 from stallwatch.tracking.tree import path_of
 from stallwatch_crewai import StallwatchStepCallback
-from support import until
 from support.model_server import Say, Silence
 
 
@@ -124,7 +124,17 @@ def test_no_input_or_description_gets_into_an_incident(watch):
 
 
 @pytest.mark.parametrize("way", ["kickoff", "from_checkpoint"])
-def test_an_aborted_crew_resumes_from_its_checkpoint_watched(watch, model, tmp_path, way):
+def test_an_aborted_crew_resumes_from_its_checkpoint_watched(
+    watch, model, tmp_path, caplog, monkeypatch, way
+):
+    def emit_and_wait(source, event):
+        """Or the checkpoint is written on another thread while the next task changes the crew."""
+        future = type(crewai_event_bus).emit(crewai_event_bus, source, event)
+        if future and event.type == "task_completed":
+            future.result(120)
+        return future
+
+    monkeypatch.setitem(vars(crewai_event_bus), "emit", emit_and_wait)
     model.play(Say("first"), Silence(), Silence(), Say("second"))
     llm = LLM(model="openai/gpt-4o-mini", base_url=model.url, api_key="none")
     watchdog = watch(budgets={"{client} Critic": 2}, on_stall="abort")
@@ -132,7 +142,8 @@ def test_an_aborted_crew_resumes_from_its_checkpoint_watched(watch, model, tmp_p
     crew = crew_of(watchdog, *agents, checkpoint=CheckpointConfig(location=str(tmp_path / "saved")))
     with pytest.raises(StallError):
         crew.kickoff({"client": "swordfish"})
-    [file] = until(lambda: list((tmp_path / "saved").rglob("*.json")), 120)
+    assert "checkpoint failed" not in caplog.text
+    [file] = (tmp_path / "saved").rglob("*.json")
     saved = CheckpointConfig(restore_from=file, location=str(tmp_path / "later"))
 
     def resume():
