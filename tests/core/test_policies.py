@@ -112,6 +112,16 @@ def test_recover_answers_the_innermost_call_that_a_model_has_made(watch):
     assert "may or may not have taken effect" in note
 
 
+def test_a_run_gets_notes_for_five_incidents_and_the_sixth_aborts_it(watch):
+    dog, notes = watch(stall_after=LIMIT, on_stall="recover"), []
+    with pytest.raises(StallError), dog.run("r") as run:  # noqa: PT012
+        for name in "abcdefg":
+            notes.append(as_tool_call(run.step(name, kind="tool", input=name)).call(hang))
+            dog.wait_for("resolved", len(notes))
+    assert len(notes) == 5
+    assert "has had 5 notes" in dog.wait_for("escalated").outcome
+
+
 def test_recover_never_runs_other_work_again(watch):
     dog, calls = watch(stall_after=LIMIT, on_stall="recover"), []
     with pytest.raises(StallError):

@@ -35,7 +35,7 @@ def test_broken_plugins_and_a_full_disk_change_no_result():
     [
         "stallwatch.tracking.repeats.note_finish",
         "stallwatch.tracking.repeats.note_start",
-        "stallwatch.tracking.fingerprint.fingerprint",
+        "stallwatch.tracking.repeats.fingerprint",
         "stallwatch.tracking.tree.Tree.__init__",
         "stallwatch.recovery.effects.note_end",
         "stallwatch.detectors.scene.Scene.__init__",

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 
+from stallwatch.model.guard import fault
 from stallwatch.tracking.repeats.agents import note_model, note_tool, scopes_of
 from stallwatch.tracking.repeats.fingerprints import State, fingerprint, unique
 from stallwatch.tracking.repeats.loops import LAPS, Kind, Loop, Shape
@@ -212,7 +213,10 @@ def fanning_out(step: Tracked) -> Iterator[None]:
 
 def distinct(step: Tracked, key: object) -> None:
     """Steps that differ in `key` are no repeats of one another, however alike they are."""
-    of(step).key += fingerprint(key) or unique()
+    try:
+        of(step).key += fingerprint(key) or unique()
+    except Exception as error:  # adapters call this on the program's own path
+        fault("comparing steps", error)
 
 
 def cut_off(step: Tracked) -> None:
