@@ -16,7 +16,7 @@ UNREAD = 0.5  # a stream that has been left alone for this long is not being rea
 MAX_NAMED = 3
 
 _LEAK = "close each stream, in a `with` block or with .close(), also when you stop reading early"
-_RETRY = 'Watchdog(on_stall="retry")'
+_RETRY = 'Watchdog(on_stall="recover")'
 
 # A phase -> what goes on, the client's timeout that covers it, and what to try.
 _PHASES = {
