@@ -11,6 +11,7 @@ Exact fingerprints are cheap and always taken. Sketches are dearer, so a run ear
 
 from __future__ import annotations
 
+import re
 from enum import Enum, auto
 from math import inf
 
@@ -36,6 +37,8 @@ GROWTH = 8  # characters; ids and times vary in length by less
 # In characters: what a run earns, what a sketch costs besides its text, and what can be saved up.
 PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 50_000, 16, 100, 4 * WINDOW
 
+# What such a tool answers is a receipt, however long: often the whole record that it has made.
+_WRITES = re.compile(r"(?i)(?<![a-z])(?:create|add(?!r)|insert|upsert|update|save|write|send)")
 _COURTESY = hash("all thanks are one reply")
 _NO_WORDS: frozenset[int] = frozenset()
 
@@ -185,10 +188,11 @@ class Memory:
         is_long = not lap.exact or (type(lap.output) is str and len(lap.output) > SHORT)
         outcome = Outcome.CONTENT if is_long and not (lap.failed or same_result) else lap.outcome
         if outcome in (Outcome.ERROR, Outcome.TRANSIENT):
-            return REPEAT if new_words <= 0.5 else FRUITLESS
+            return REPEAT if reworded else FRUITLESS
         if outcome is Outcome.NOTHING:
             return REPEAT if reworded else FRUITLESS
-        return REPEAT if reworded and outcome is Outcome.CONTENT else NEWS
+        is_content = outcome is Outcome.CONTENT and not _WRITES.search(lap.name)
+        return REPEAT if reworded and is_content else NEWS
 
     def _knows_result(self, lap: Lap, allowance: Allowance, suspect: bool) -> bool:
         if lap.text is None:

@@ -18,6 +18,7 @@ WINDOW = 6000  # characters that are read
 MAX_ITEMS = 60  # of one list or table
 MAX_VALUES = 1000
 SHORT = 400  # up to this length, a result can be a receipt, a status or an error
+FEW_WORDS = 8
 
 _TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
 _SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
@@ -29,18 +30,22 @@ _ID_OR_TIME = re.compile(
     r"""  (?=.*[a-z]) [\w:.-]{8,}          # letters and digits mixed, as in a UUID or an ISO time
         | (?=.*[a-f]) [\da-f]{6,}
         | \d\d?:\d\d:[\d:.-]+z? | 1\d{9}(?:\d{3}){0,3}(?:\.\d+)?      # a clock; Unix time
+        | \d+(?:\.\d+){3}:[3-6]\d{4}                                   # a client's port
         | [\d.]+(?:ms|s)""",
     re.VERBOSE | re.ASCII,
 )
+# A word with a serial number, as in ORD-1042, names a piece of work and not a request.
+_SERIAL = re.compile(r"(?!req|trace|span|corr|call|run|msg)[a-z]+[-_]\d{1,6}(?:\.[a-z]+)?")
+_BAR = re.compile(r"([^\w\s])\1{2,}")
 # A number after one of these words, or before a unit of time, is no news either.
 _LABEL = re.compile(
-    r"(?:.*[_-])?(?:(?:request|trace|correlation)?id|ts|time|timestamp|ms|seconds|took|elapsed"
-    r"|latency|duration|attempt|retry|nonce)|.+_at"
+    r"(?:.*[_-])?(?:(?:request|trace|correlation|p)?id|ts|ms|seconds|took|attempt|retry|nonce)"
+    r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
 
 _ERROR = re.compile(
-    r"""(?<!no\ )(?<!0\ )(?<!without\ )(?:error|exception|traceback|failure)\b
+    r"""(?<!no\ )(?<!0\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
         (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
         | ^\W*failed""",
     re.VERBOSE,
@@ -50,13 +55,20 @@ _NOTHING = re.compile(
     r"|0 results|could ?n[o']t|cannot|can't|unable to|unknown|invalid|denied|forbidden"
     r"|do(?:es)? ?n[o']t \w+)|^\W*(?:\[\]|\{\})\W*$|(?:results|items|hits|matches|data)\W+\[\]"
 )
-_RATE_LIMIT = re.compile(r"\b429\b|rate.?limit|too many requests|overloaded|(?:again|retry) later")
+_RATE_LIMIT = re.compile(
+    r"\b429\b|rate.?limit|too many requests|overloaded|throttl|resource.?exhausted"
+    r"|(?:again|retry) (?:later|(?:in|after) \d)"
+)
 _TRANSIENT = re.compile(r"\b50[234]\b|time(?:d )?out|connect|unavailable|temporar")
 _WAITING = re.compile(
     r"\b(?:pending|running|queued|in.progress|processing|waiting|still|busy|not (?:yet|ready|done"
     r"|finished|complete)|no(?:thing)? new|(?:please|to) wait"
-    r"|(?:done|ready|finished|completed?)\W+false)|(?:status|state|phase)\W+\w+ing\b"
+    r"|(?:done|ready|finished|completed?)\W+false)|\wcreating\b"
     r"|^\W*(?!\w*thing|missing|warning)\w+ing\W*$"
+)
+_UNDER_WAY = re.compile(
+    r"(?:status|state|phase)\W+(?:(?!missing|warning|failing)\w+ing|in.progress|queued|started"
+    r"|submitted|scheduled|busy|not.(?:yet|ready))\b"
 )
 
 
@@ -80,15 +92,16 @@ class Sketch(NamedTuple):
 
 def outcome_of(text: str, *, failed: bool) -> Outcome:
     start, short = text[:SHORT].lower(), len(text) <= SHORT
-    if failed or _ERROR.search(start, 0, 120):
+    error = _ERROR.search(start, 0, 120)
+    # A job's record may have its status anywhere, and further fields that speak of errors.
+    if not (failed or (error and error.start() < 16)) and _UNDER_WAY.search(text[:WINDOW].lower()):
+        return Outcome.WAITING
+    if failed or error:
         if _RATE_LIMIT.search(start):
             return Outcome.WAITING
         return Outcome.TRANSIENT if _TRANSIENT.search(start) else Outcome.ERROR
     if not short:
-        at = start.find("stat")  # a status or a state
-        return (
-            Outcome.WAITING if at >= 0 and _WAITING.search(start, at, at + 40) else Outcome.CONTENT
-        )
+        return Outcome.CONTENT
     if _WAITING.search(start) or _RATE_LIMIT.search(start):
         return Outcome.WAITING
     return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
@@ -106,7 +119,8 @@ def text_of(value: object) -> str | None:
     if type(value) is str:
         return str(_excerpt(value))
     values = _values(value, keys=True)
-    return None if values is None else _excerpt("\n".join(values))
+    # A key stays on its value's line, since it tells an id or a time from a count.
+    return None if values is None else _excerpt("\n".join(values).replace(":\n", ": "))
 
 
 def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
@@ -119,7 +133,7 @@ def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
             continue
         if token.isalpha() or not any(map(str.isdigit, token)):
             kept.append(token)
-        elif _ID_OR_TIME.fullmatch(token) or after in _UNITS or _LABEL.fullmatch(before):
+        elif after in _UNITS or _is_id_or_time(token) or _LABEL.fullmatch(before):
             ids.append(token)
         else:
             numbers.append(token)
@@ -127,8 +141,14 @@ def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
     echoes = len(kept) + len(numbers) + len(ids) < len(tokens)
     if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
         numbers += ids
+    if len(words) <= FEW_WORDS:  # a progress bar
+        numbers += [bar[0] for bar in _BAR.finditer(text)]
     pairs = frozenset([hash(pair) for pair in pairwise(kept) if "_" not in pair])
     return Sketch(words, pairs, hash(tuple(sorted(numbers))), echoes)
+
+
+def _is_id_or_time(token: str) -> bool:
+    return bool(_ID_OR_TIME.fullmatch(token)) and not _SERIAL.fullmatch(token)
 
 
 def sketch_input(value: Any) -> Sketch | None:
@@ -171,6 +191,10 @@ def _values(value: object, *, keys: bool) -> list[str] | None:
             found.append(str(part))
         elif kind is bytes:
             found.append(str(hash(_excerpt(part)) % 10**9))
+        elif kind is tuple and keys and len(part) == 2 and type(part[0]) is str:
+            found.append(f"{part[0][:SHORT]}:")
+            size += len(found[-1])
+            waiting.append(part[1])
         elif kind is dict or kind is list or kind is tuple:
             items = part if kind is not dict else part.items() if keys else part.values()
             if not part or len(part) > MAX_ITEMS:
