@@ -143,6 +143,27 @@ def test_an_abort_ends_a_stream_with_an_error_and_no_further_request(simulate, s
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize(("then", "requests"), [("pay", 1), ("refund", 2)])
+def test_an_except_block_may_undo_a_stopped_write_but_not_repeat_it(
+    simulate, server, client, then, requests
+):
+    server.play(does.silence, does.say("ok"))
+    watchdog = simulate(stall_after=10, on_stall="abort")
+
+    def pay():
+        try:
+            client.post(server.url, json={"do": "pay"})
+        except Exception:
+            client.post(server.url, json={"do": then})
+
+    call = in_thread(in_step, watchdog, pay)
+    until(lambda: server.requests and open_exchange(watchdog).phase == "reply")
+    until(lambda: watchdog.advance(1, tick=1) or watchdog.opened)
+    until(lambda: watchdog.look() or call.done())
+    assert isinstance(call.exception(), StallError)
+    assert len(server.requests) == requests
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux treats a full backlog")
 def test_an_abort_frees_a_thread_that_is_still_connecting(watch, client):
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full:

@@ -83,7 +83,9 @@ class Attempts:
         """Set up the next attempt. If it must not be sent, raise or return what stands for it."""
         step, call, target = self._step, self.call, self.target
         if step is not None and step.stopped:
-            if (stop := step.stop_error(new_work=True)) is not None:
+            # A retry can sit in an `except` block too, but the same write again is no clean-up.
+            is_new = target.fingerprint not in Traffic.of(step).cut
+            if (stop := step.stop_error(new_work=is_new)) is not None:
                 return outcomes.stopped(stop, self._library, target)
             self._cleans_up = True
         number = max(call.sent, target.sdk_retries) + 1
@@ -213,7 +215,7 @@ class Attempts:
         """
         call, phase = self.call, self.exchange.phase
         if (stop := self._stop_behind(error)) is not None:
-            self._fail(None)
+            self._stopped()
             call.repeat = partial(outcomes.stopped, stop)
             return None
         ours = self._deadline_error(error)
@@ -236,7 +238,7 @@ class Attempts:
         """The body broke off in the caller's hands. Returns the error to raise."""
         call, exchange, target = self.call, self.exchange, self.target
         if (stop := self._stop_behind(error)) is not None:
-            self._fail(None)
+            self._stopped()
             return stop
         ours = self._deadline_error(error)
         if ours is None and not isinstance(error, self._library.network_errors):
@@ -268,6 +270,11 @@ class Attempts:
         task = asyncio.current_task() if exchange.shared and not exchange.blocking else None
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling() == 1
         return step.stop_error() if cancelled or isinstance(error, Exception) else None
+
+    def _stopped(self) -> None:
+        if self._traffic is not None and not self.target.reads:
+            self._traffic.cut.add(self.target.fingerprint)
+        self._fail(None)
 
     def _deadline_error(self, error: BaseException) -> errors.DeadlineExceeded | None:
         exchange, deadlines = self.exchange, self.exchange.deadlines

@@ -29,6 +29,7 @@ class Traffic:
         self.streak: Streak | None = None
         self.last_call: Call | None = None  # the latest that failed here
         self.failed_calls: dict[Key, Call] = {}
+        self.cut: set[int] = set()  # the fingerprints of writes that a stop has ended
         self._answers: deque[int] = deque(maxlen=RECENT_ANSWERS)
         self._pause: tuple[float, int, int] | None = None  # its end, who waits, for which request
 
