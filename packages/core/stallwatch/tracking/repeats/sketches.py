@@ -34,12 +34,13 @@ _ID_OR_TIME = re.compile(
         | [\d.]+(?:ms|s)""",
     re.VERBOSE | re.ASCII,
 )
-# A word with a serial number, as in ORD-1042, names a piece of work and not a request.
-_SERIAL = re.compile(r"(?!req|trace|span|corr|call|run|msg)[a-z]+[-_]\d{1,6}(?:\.[a-z]+)?")
+# A serial number, as in ORD-1042 or `order_id`, names a piece of work, unless it is a request's.
+_REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error)"
+_SERIAL = re.compile(rf"(?!{_REQUEST})[a-z]+[-_]\d{{1,6}}(?:\.[a-z]+)?")
 _BAR = re.compile(r"([^\w\s])\1{2,}")
 # A number after one of these words, or before a unit of time, is no news either.
 _LABEL = re.compile(
-    r"(?:.*[_-])?(?:(?:request|trace|correlation|p)?id|ts|ms|seconds|took|attempt|retry|nonce)"
+    rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)|id"
     r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
