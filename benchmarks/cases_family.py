@@ -6,6 +6,7 @@ The model is the real OpenAI client. Its server is a process of its own, which i
 import asyncio
 import contextlib
 import multiprocessing
+import os
 from importlib.util import find_spec
 
 from harness import compared, figures
@@ -72,6 +73,8 @@ def classic_chat(variant):
         )
         autogen.register_function(read, caller=clerk, executor=user, description="Read a page.")
         attached(variant, user)
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)  # a silent chat still prints each tool call
         yield lambda: user.initiate_chat(clerk, message="Go.", silent=True)
 
 
