@@ -118,3 +118,16 @@ def test_a_store_that_is_down_restarts_nobody(tmp_path):
     (tmp_path / "store.db").write_text("not a database" * 100)
     status, output = probe(f"sqlite://{tmp_path}/store.db")
     assert (status, output.partition(":")[0]) == (0, "unknown")
+
+
+def test_a_store_that_cannot_be_made_restarts_nobody(tmp_path):
+    (tmp_path / "file").touch()
+    status, output = probe(f"sqlite://{tmp_path}/file/store.db")
+    assert (status, output.partition(":")[0]) == (0, "unknown")
+    assert "can't be written" in output
+
+
+def test_the_probe_reads_a_quoted_variable_as_the_program_does(tmp_path):
+    variables = {"STALLWATCH_STORE": f'"sqlite://{tmp_path}/store.db"'}
+    done = CliRunner().invoke(main, ["health"], env=variables)
+    assert (done.exit_code, done.output.partition(":")[0]) == (0, "healthy")

@@ -87,6 +87,17 @@ def test_time_spent_hung_teaches_nothing(learning, seconds, error, times):
     assert noticed_after(dog) == 20
 
 
+def test_one_outage_that_holds_up_many_steps_teaches_nothing(learning):
+    dog = learning()
+    with dog.run("job") as run:
+        steps = [run.step("ask").open() for _ in range(20)]
+        dog.advance(200, tick=5)
+        for step in steps:
+            step.close()
+    dog.look()
+    assert noticed_after(dog) == 20
+
+
 def test_a_step_that_has_become_slower_soon_stops_being_reported(learning):
     dog = learning()
     for _ in range(10):
@@ -178,7 +189,31 @@ def test_a_store_adds_up_what_processes_have_seen_and_limits_prints_it(learning,
     assert noticed_after(learning(times=0, store=store)) == 35
     shown = CliRunner().invoke(main, ["limits", "--store", store]).output
     assert ["ask", "24", "10.0s", "35.0s"] in [line.split() for line in shown.splitlines()]
-    assert 'budgets={"ask": "35s", "job": "20s"}' in shown
+    assert 'budgets={"ask": "35s"}' in shown
     pasted = CliRunner().invoke(main, ["limits", "--store", store, "--json"]).output
-    assert learning(budgets=pasted).settings.budgets == {"ask": 35, "job": 20}
+    assert learning(budgets=pasted).settings.budgets == {"ask": 35}
     assert json.loads(pasted)["ask"] == "35s"
+
+
+def test_the_work_that_was_learned_from_passes_its_pasted_budgets(simulate, tmp_path):
+    def work(dog):
+        with dog.run("job") as run:
+            for _ in range(20):
+                with run.step("ask"):
+                    dog.advance(2, tick=2)
+                with run.step("export"):
+                    for _ in range(6):
+                        dog.advance(5, tick=5)
+                        heartbeat()
+                with run.step("tools"), run.step("lookup"):
+                    pass
+            with run.step("tools"), run.step("rare"):
+                dog.advance(60, tick=5)
+        return dog.opened
+
+    store = f"sqlite://{tmp_path}/store.db"
+    with simulate(silent_after="auto", store=store, may_repeat="ask,export,tools,lookup") as dog:
+        assert work(dog) == []
+    pasted = CliRunner().invoke(main, ["limits", "--store", store, "--json"]).output
+    assert work(simulate(budgets=pasted, may_repeat="ask,export,tools,lookup")) == []
+    assert json.loads(pasted) == {"ask": "20s", "lookup": "20s"}

@@ -1,6 +1,8 @@
 """The life of the process: start-up, fork and exit."""
 
 import gc
+import threading
+import weakref
 
 import pytest
 
@@ -97,8 +99,6 @@ def test_a_watchdog_that_nobody_holds_takes_its_threads_with_it():
 
 
 def test_a_finished_step_keeps_none_of_its_data(simulate):
-    import weakref
-
     class Secret:
         pass
 
@@ -109,3 +109,30 @@ def test_a_finished_step_keeps_none_of_its_data(simulate):
         step.call(lambda value: value, secret)
         del secret
         assert alive() is None
+
+
+def test_workers_forked_before_the_first_run_give_their_runs_different_ids(tmp_path):
+    source = """
+        import os, stallwatch
+        dog = stallwatch.Watchdog()
+        for _ in range(3):
+            if os.fork() == 0:
+                with dog.run("request") as run:
+                    print(run.id, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert len(set(run_program(tmp_path, source).stdout.split())) == 3
+
+
+def test_a_thread_that_had_a_run_is_not_kept_alive(simulate):
+    def work():
+        with dog.run("r"):
+            pass
+
+    dog, thread = simulate(), threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    alive = weakref.ref(thread)
+    del thread
+    assert until(lambda: alive() is None)

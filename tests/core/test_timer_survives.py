@@ -6,11 +6,13 @@ import inspect
 import pkgutil
 import sys
 import threading
+import time
 
 import pytest
 
 import stallwatch
 from stallwatch import hookimpl
+from stallwatch.cpython.collector import ROOM_FOR_A_LOOK
 from stallwatch.detectors import stall
 from stallwatch.engine import workers
 from stallwatch.engine.workers import supervisor
@@ -127,6 +129,8 @@ def test_no_kind_of_exception_from_a_hook_hides_a_hang(simulate, hook, error):
 @pytest.mark.parametrize("hook", ["detect", "opened"])
 def test_a_hook_that_never_returns_hides_no_hang_and_takes_two_threads(watch, hook, caplog):
     release, entered = threading.Event(), []
+    assert until(lambda: gc.get_threshold()[0] != ROOM_FOR_A_LOOK)
+    thresholds = gc.get_threshold()
 
     def blocked(self):
         entered.append(threading.get_ident())
@@ -140,6 +144,7 @@ def test_a_hook_that_never_returns_hides_no_hang_and_takes_two_threads(watch, ho
                 assert dog.wait_for(count=number).run == f"job {number}"
         assert until(lambda: "the plugin Blocked has not returned" in caplog.text)
         assert len(entered) == 2
+        assert until(lambda: gc.get_threshold() == thresholds)
     finally:
         release.set()
     assert len(dog.opened) == 3
@@ -264,3 +269,30 @@ def test_a_gevent_program_runs_unharmed_and_a_blocked_hub_is_reported(tmp_path, 
     ]
     assert "Traceback" not in done.stderr
     assert "not affected" not in done.stderr
+
+
+def test_a_slow_look_is_not_taken_for_a_suspension(watch):
+    class Slow:
+        @hookimpl
+        def stallwatch_detect(self):
+            time.sleep(0.6)
+
+    dog = watch(stall_after=3, plugins=[Slow()])
+    with dog.run("job"):
+        assert dog.wait_for().kind == "stall"
+
+
+def test_a_run_that_opens_during_close_is_reported(simulate):
+    class Stopping:
+        @hookimpl
+        def stallwatch_stop(self):
+            if not runs:
+                runs.append(dog.run("late").open())
+
+    dog, runs = simulate(stall_after=10, plugins=[Stopping()]), []
+    with dog.run("first"):
+        pass
+    dog.close()
+    dog.advance(12, tick=1)
+    runs[0].close()
+    assert [each.run for each in dog.opened] == ["late"]

@@ -5,15 +5,18 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import closing
 
 import click
 import psutil
 
-from stallwatch.cli.stores import opened, store_option
+from stallwatch.cli.stores import store_option
 from stallwatch.model.durations import spoken
+from stallwatch.model.errors import SettingError
 from stallwatch.model.names import plain
 from stallwatch.store.base import LEASE, Lease, StoreError
 from stallwatch.store.records import Card, Reader, storable
+from stallwatch.store.urls import open_store
 
 START_TIME_ERROR = 2.0  # the system gives a process's start only roughly
 
@@ -27,12 +30,12 @@ def command(store: str, pid: int | None) -> None:
     That is when its watchdog is stuck, its event loop is blocked, a recovery has failed, or
     abandoned threads pile up. A stalled run, or a store that is down, is no reason.
     """
-    with opened(store) as shared:
-        try:
+    try:
+        with closing(open_store(store)) as shared:
             leases = shared.leases()
-        except StoreError as error:
-            click.echo(f"unknown: {error}")
-            return
+    except (SettingError, StoreError) as error:  # a restart would mend neither
+        click.echo(f"unknown: {error}")
+        return
     reader, host = Reader(), storable(socket.gethostname())
     cards = [(reader.read(lease.card, Card), lease) for lease in leases.values()]
     here = [

@@ -28,7 +28,8 @@ def command(store: str, as_json: bool) -> None:
     """Show what silent_after="auto" has learned, and the same as budgets to paste."""
     with opened(store) as shared:
         history = dict(sorted(stored(shared).items()))
-    budgets = {name: f"{ceil(usual.limit)}s" for name, usual in history.items() if usual.limit}
+    limits = {name: usual.limit for name, usual in history.items() if usual.fits_budget}
+    budgets = {name: f"{ceil(limit)}s" for name, limit in limits.items() if limit}
     if as_json:
         click.echo(json.dumps(budgets))
         return

@@ -12,7 +12,7 @@ import click
 from stallwatch.model.durations import seconds, spoken
 from stallwatch.model.errors import SettingError
 from stallwatch.model.names import plain
-from stallwatch.model.settings import variable
+from stallwatch.model.settings import unquoted, variable
 from stallwatch.monitor import requests
 from stallwatch.store.base import KEEP_MAIL, Store, StoreError
 from stallwatch.store.cache import Process, StoreCache
@@ -27,7 +27,7 @@ store_option = click.option(
     metavar="URL",
     envvar=variable("store"),
     default="local",
-    callback=lambda _context, _option, url: url.strip() or "local",
+    callback=lambda _context, _option, url: unquoted(url) or "local",
     help=f"local (the default), sqlite:///path or redis://host. [{variable('store')}]",
 )
 timeout_option = click.option(

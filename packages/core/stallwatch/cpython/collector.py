@@ -20,7 +20,7 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_collector.release,
         after_in_child=_collector.release,
     )
-    os.register_at_fork(after_in_child=lambda: _restore_thresholds())
+    os.register_at_fork(after_in_child=lambda: end_deferral())
 
 
 @contextmanager
@@ -52,10 +52,11 @@ def collector_deferred() -> Iterator[None]:
     try:
         yield
     finally:
-        _restore_thresholds()
+        end_deferral()
 
 
-def _restore_thresholds() -> None:
+def end_deferral() -> None:
+    """Also for work that will never finish, since it is stuck or was left behind by a fork."""
     if _usual_thresholds:
         usual = _usual_thresholds.pop()
         if gc.get_threshold()[0] == ROOM_FOR_A_LOOK:  # or else the program has set its own

@@ -88,9 +88,11 @@ class Detection:
         for verdict in verdicts:
             if type(verdict) is LookAgain:
                 run, when, firm = verdict
-                run.due = min(run.due, when)
-                if firm:
-                    run.deadline = min(run.deadline, when)
+                # Not `min`: a step's thread could run during that call, and its request be lost.
+                if when < run.due:
+                    run.due = when
+                if firm and when < run.deadline:
+                    run.deadline = when
             elif type(verdict) is Excuse:
                 verdict.apply(scene.now)
             else:

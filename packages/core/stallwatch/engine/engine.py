@@ -13,7 +13,7 @@ from pluggy import HookImpl
 
 from stallwatch.cpython import patches
 from stallwatch.cpython.blocking import setting_up
-from stallwatch.cpython.collector import collector_deferred
+from stallwatch.cpython.collector import collector_deferred, end_deferral
 from stallwatch.cpython.processes import is_starting_worker, is_worker
 from stallwatch.cpython.threads import RLock, monotonic
 from stallwatch.detectors.scene import Detector, Scene
@@ -24,7 +24,7 @@ from stallwatch.engine.isolation import Isolation
 from stallwatch.engine.learning import Learning
 from stallwatch.engine.plugins import Plugins, call, name_of
 from stallwatch.engine.scheduler import scheduler
-from stallwatch.model.guard import fault, guarded
+from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
 from stallwatch.model.libraries import LIBRARIES, Library
 from stallwatch.model.settings import Settings
@@ -59,7 +59,6 @@ class Engine:
         self.settle = min(SETTLE, self.shortest_limit)
         self._detectors = dict(detectors)
         self.learning = learning = Learning(settings) if settings.learns else None
-        self.on_close = learning.note_close if learning else None
         if learning is not None:
             self._detectors[learning.detect] = "the timer of learned limits"
         for hook in self.plugins.implementing("stallwatch_detect"):
@@ -72,6 +71,7 @@ class Engine:
         self._made_in = 0 if is_starting_worker() else os.getpid()
         self._begin()
         self._prepare()
+        scheduler.tell_of_forks(self)
 
     def _begin(self) -> None:
         """Set up all that belongs to one process."""
@@ -84,8 +84,11 @@ class Engine:
         # Told of each run that closes, on the run's own thread. Too hot a path for pluggy.
         self.on_release: Callable[[Run], None] | None = None
         self._names = UnmatchedNames(self.settings)
-        is_needed = self._names.left or self.settings.on_stall.retries
-        self.on_step_end: Callable[[Step], None] | None = self._note_end if is_needed else None
+        self._notes_effects = self.settings.on_stall.retries
+        is_needed = self._notes_effects or self._names.left or self.learning
+        self.on_step_end: Callable[[Step, float], None] | None = (
+            self._note_end if is_needed else None
+        )
         self.on_first_run: Callable[[], None] | None = None
         self.busy_elsewhere = False  # for a monitor, whose runs are in other processes
         self._close_by = inf
@@ -115,17 +118,19 @@ class Engine:
                 self.plugins.call("stallwatch_start", watchdog=self.owner, engine=self)
 
     def close(self, timeout: float) -> None:
-        if self._started:
+        if was_started := self._started:
             self._close_by = monotonic() + timeout
             self._names.warn(list(self.runs))
             self.flush(timeout * (1 - STOP_SHARE))
-            self._started = False
-            if not self.runs:  # one that is still open stays watched
-                scheduler.forget(self)
             self.plugins.call("stallwatch_stop")
-            self._delivery.stop()
-        if not self.runs:
-            patches.release_all(self)
+        # All at once, or a start on another thread would lose what it has just set up.
+        with self._starting:
+            if was_started:
+                self._started = False
+                self._delivery.stop()
+            if not self.runs and not self._started:  # a run that is still open stays watched
+                scheduler.forget(self)
+                patches.release_all(self)
 
     @property
     def time_to_close(self) -> float:
@@ -156,13 +161,13 @@ class Engine:
             with guarded("noting the end of a run"):
                 on_release(run)
 
-    def _note_end(self, step: Step) -> None:
-        try:
+    def _note_end(self, step: Step, now: float) -> None:
+        if self._notes_effects:  # first, since a safe retry depends on it
             effects.note_end(self.settings.on_stall, step)
-            if self._names.left:
-                self._names.note(step)
-        except Exception as error:
-            fault("noting the end of a step", error)
+        if self._names.left:
+            self._names.note(step)
+        if self.learning is not None:
+            self.learning.note_close(step, now)
 
     def note_progress(self, when: float) -> None:
         self._last_progress = max(self._last_progress, when)
@@ -256,6 +261,7 @@ class Engine:
     def take_over(self) -> None:
         """The last look is stuck, and with it the next looks that it was to ask for."""
         self.isolation.take_over()
+        end_deferral()
         for run in list(self.runs):
             run.due = run.deadline = -inf
 
@@ -267,7 +273,7 @@ class Engine:
             self.learning.history.leave_to_parent()
         for run in inherited:
             run.leave_to_parent()
-        if mine is not None:
+        if mine is not None and mine.run.host is self:
             mine.run.moved = self.clock()
 
 

@@ -22,6 +22,7 @@ from stallwatch.tracking.tree import label
 from stallwatch.tracking.usual import MARGIN, History
 
 FIRST_LOOK = SHORTEST_LEARNED / MARGIN / 2  # a spell that is much shorter changes no limit
+MERELY_ALIVE = SHORTEST_LEARNED / MARGIN  # so long without progress suits the shortest budget
 NEXT_LOOK = 1.25  # times the spell so far, so a spell is seen to within a fifth
 
 # A step's `id` and start -> when its spell began, and how long that has been seen to last.
@@ -36,22 +37,28 @@ class Learning:
 
     def note_close(self, step: Step, now: float) -> None:
         """On the step's own thread. A step that failed or was stopped may have hung."""
+        run = step.run
+        # A budget also holds for the steps inside, and a sign of life doesn't start it again.
+        if (around := step.parent or run.outer) is not None:
+            self.history[around.name].fits_budget = False
         if step.failed or step.stopping:
             return
         usual, quiet = self.history[step.name], now - step.alive
+        if step.alive - step.started > MERELY_ALIVE and step.alive - run.moved > MERELY_ALIVE:
+            usual.fits_budget = False
         if quiet > FIRST_LOOK:
             excused, budget = allowances(step, self._settings)
             quiet = min(quiet, now - excused)
             if quiet >= (budget or self._settings.stall_after):
                 return
-        usual.add_spell(quiet)
-        if self._spells and (spells := self._spells.get(step.run)):
+        usual.add_spell(now - quiet, quiet)
+        if self._spells and (spells := self._spells.get(run)):
             self._note_end_of_spell(step, spells.pop((id(step), step.started), None))
         usual.add_step()
 
     def _note_end_of_spell(self, step: Step, spell: tuple[float, float] | None) -> None:
         if spell and step.alive > spell[0] and not step.attempts:
-            self.history[step.name].add_spell(spell[1])
+            self.history[step.name].add_spell(*spell)
 
     def detect(self, scene: Scene) -> Iterator[Verdict]:
         for run in scene.runs:
@@ -63,7 +70,7 @@ class Learning:
                 began = max(step.alive, excused)
                 spell = before.get(key)
                 if spell and (step not in leaves or began > spell[0]) and not step.attempts:
-                    self.history[step.name].add_spell(spell[1])
+                    self.history[step.name].add_spell(*spell)
                 if step not in leaves or began == inf or step.stopping or step.reported:
                     continue
                 quiet = scene.now - began

@@ -44,10 +44,14 @@ class Scheduled(Protocol):
     def close(self, timeout: float) -> None: ...
 
 
+# Weak, so that a watchdog that nobody uses any more takes its threads with it.
+Engines = dict[weakref.ref[Scheduled], None]
+
+
 class Scheduler:
     def __init__(self) -> None:
-        # Weak, so that a watchdog that nobody uses any more takes its threads with it.
-        self._engines: dict[weakref.ref[Scheduled], None] = {}
+        self._engines: Engines = {}
+        self._made: Engines = {}  # those with no thread yet, too
         self._owing: list[Scheduled] = []  # those with work left, which must not be collected
         self.farewells: list[Callable[[float], None]] = []  # last at exit, given the time left
         self.on_first_run: list[Callable[[], None]] = []  # each is told once in a process
@@ -63,14 +67,17 @@ class Scheduler:
         self._pause = inf
         self._cost = 0.0  # of a tick, on average
         self._ticked, self._spent = monotonic(), 0.0
-        self._last_thread: threading.Thread | None = None
+        self._look_took = 0.0
+        self._last_thread: Callable[[], threading.Thread | None] = lambda: None
         self._run_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._main_ended: float | None = None
         self._serving = False  # a run has started since the main thread ended
 
+    def tell_of_forks(self, engine: Scheduled) -> None:
+        _add(self._made, engine)
+
     def serve(self, engine: Scheduled) -> None:
-        engines = self._engines
-        engines[weakref.ref(engine, lambda gone: engines.pop(gone, None))] = None
+        _add(self._engines, engine)
         with self._lock:
             if engine.threaded and self._worker is None:
                 self._worker = Worker(
@@ -95,9 +102,9 @@ class Scheduler:
             self._serving = True
         if self._asleep:
             self.wake()
-        if (thread := threading.current_thread()) is self._last_thread:
+        if (thread := threading.current_thread()) is self._last_thread():
             return False
-        self._last_thread = thread
+        self._last_thread = weakref.ref(thread)
         self._run_threads.add(thread)
         while self.on_first_run:
             with guarded("noting the first run"), setting_up():
@@ -124,11 +131,8 @@ class Scheduler:
             return None
         return None if any(t in self._run_threads for t in holding_exit()) else self._main_ended
 
-    def _all(self) -> list[Scheduled]:
-        return [engine for each in list(self._engines) if (engine := each()) is not None]
-
     def _threaded(self) -> list[Scheduled]:
-        return [engine for engine in self._all() if engine.threaded]
+        return [engine for engine in _living(self._engines) if engine.threaded]
 
     def _progress(self) -> object:
         return [engine.isolation.finished for engine in self._threaded()]
@@ -144,23 +148,26 @@ class Scheduler:
         with guarded("looking at the runs"):
             supervisor.check_itself()
             self._tick()
-        self._pause = pause = self._plan(monotonic())
+        self._look_took = (now := monotonic()) - self._ticked
+        self._pause = pause = self._plan(now)
         self._cost += (min(time.thread_time() - began, TICK) - self._cost) / 8
         return pause
 
     def _tick(self) -> None:
         now, spent = monotonic(), time.process_time()
         elapsed, working = now - self._ticked, spent - self._spent
+        # A slow look, as with a plugin that waits, is no lateness if the process ran meanwhile.
+        waited = elapsed - (self._look_took if supervisor.has_run_since(self._ticked) else 0.0)
         self._ticked, self._spent = now, spent
         lost = 0.0
         if self._pause == inf:
             self._stirred = now
         elif stopped_in_debugger():
             lost = elapsed
-        elif elapsed - self._pause - working > LOST_TIME:
-            lost = elapsed - working  # the suspension may have begun early in the pause
+        elif waited - self._pause - working > LOST_TIME:
+            lost = waited - working  # the suspension may have begun early in the pause
         # Late, but busy: the GIL was held. Other threads get a tick to show that they live.
-        elif elapsed > self._pause + LOST_TIME and not self._skipped:
+        elif waited > self._pause + LOST_TIME and not self._skipped:
             self._skipped = True
             return
         self._skipped = False
@@ -196,7 +203,7 @@ class Scheduler:
     def _at_exit(self) -> None:
         self._main_ended = None
         deadline = monotonic() + EXIT_FLUSH
-        for engine in self._all():
+        for engine in _living(self._engines):
             engine.close(max(deadline - monotonic(), 0.1))
         for farewell in self.farewells:
             with guarded("leaving"):
@@ -204,8 +211,16 @@ class Scheduler:
 
     def _after_fork(self) -> None:
         self._reset()
-        for engine in self._all():
+        for engine in _living(self._made):
             engine.after_fork()
+
+
+def _add(engines: Engines, engine: Scheduled) -> None:
+    engines[weakref.ref(engine, lambda gone: engines.pop(gone, None))] = None
+
+
+def _living(engines: Engines) -> list[Scheduled]:
+    return [engine for each in list(engines) if (engine := each()) is not None]
 
 
 scheduler = Scheduler()

@@ -24,6 +24,7 @@ from stallwatch.model.guard import fault, guarded, warn_once
 Occasion = Literal["due", "flush", "stop"]
 
 CHECK_EVERY = 0.5
+LONGEST_GAP = 1.0  # between two checks, in a process that has not been suspended
 PATIENCE = 4  # in checks, which unlike seconds don't pass while the process is suspended
 PATIENCE_IF_COMPUTING = 20
 COMPUTING = 0.02  # seconds of CPU time, from one check to the next
@@ -162,7 +163,7 @@ class Supervisor:
         self._workers: dict[weakref.ref[Worker], None] = {}
         self._own: Worker | None = None
         self._asleep = False
-        self._checked = -inf
+        self._checked = self._ran = self._resumed = -inf
 
     def add(self, worker: Worker) -> None:
         if worker is self._own:
@@ -187,7 +188,14 @@ class Supervisor:
             self._checked = now
             self._own.check()
 
+    def has_run_since(self, when: float) -> bool:
+        """Whether its checks have come without a gap, which shows that the process was running."""
+        return monotonic() < self._ran + LONGEST_GAP and self._resumed <= when
+
     def _check_all(self, _: Occasion) -> float:
+        if (now := monotonic()) >= self._ran + LONGEST_GAP:
+            self._resumed = now
+        self._ran = now
         self._asleep, active = True, False  # before the checks, so that what they miss wakes it
         for worker in self.workers:
             with guarded(f"checking on the {worker.name} thread"):

@@ -72,11 +72,11 @@ class Settings:
                 value, label = variables.get(variable(name), ""), f"{name} ({variable(name)})"
                 if not value.strip() and name in fallbacks:
                     value = fallbacks[name]()
-                value = _unquoted(value)  # an env file of Docker's keeps the quotes
+                value = unquoted(value)  # an env file of Docker's keeps the quotes
                 if not value:
                     continue
             try:
-                if isinstance(value, str) and (value := value.strip()) != _unquoted(value):
+                if isinstance(value, str) and (value := value.strip()) != unquoted(value):
                     raise ValueError("the value has quotes around it; leave them out")
                 values[name] = parse(value)
             except (TypeError, ValueError, OSError, RuntimeError) as error:
@@ -101,7 +101,7 @@ def variables() -> list[str]:
     return [os.environ.get(variable(name), "").strip() for name in PARSERS]
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     text = text.strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
 

@@ -24,6 +24,7 @@ KEEP = 30 * 24 * 3600  # a name that no step has had for so long is forgotten
 class UsualRecord(Struct):
     batches: list[tuple[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=0)]]]
     at: float  # Unix time of the last addition
+    fits_budget: bool = True
 
 
 def stored(store: Store, names: Collection[str] | None = None) -> dict[str, Usual]:
@@ -31,7 +32,7 @@ def stored(store: Store, names: Collection[str] | None = None) -> dict[str, Usua
     reader, bodies, oldest = Reader(), store.history(names), time.time() - KEEP
     records = {name: reader.read(body, UsualRecord) for name, body in bodies.items()}
     found = {
-        name: Usual(map(Batch._make, record.batches))
+        name: Usual(map(Batch._make, record.batches), record.fits_budget)
         for name, record in records.items()
         if record is not None and record.at > oldest
     }
@@ -64,11 +65,12 @@ class SharedHistory:
         if not changed:
             return
         known = stored(self._store, changed)
-        sent = {name: usual.own for name, usual in changed.items()}
-        whole = {n: merged([*known.get(n, Usual()).shared, *own]) for n, own in sent.items()}
-        bodies = {
-            name: encode(UsualRecord(list(each), time.time())) for name, each in whole.items()
-        }
+        whole, bodies = {}, {}
+        for name, usual in changed.items():
+            before = known.get(name, Usual())
+            whole[name] = merged([*before.shared, *usual.own])
+            fits_budget = before.fits_budget and usual.fits_budget
+            bodies[name] = encode(UsualRecord(list(whole[name]), time.time(), fits_budget))
         self._store.set_history(bodies, KEEP)
         for name, usual in changed.items():
             usual.shared, usual.own = whole[name], []

@@ -52,10 +52,9 @@ class Host(Protocol):
     clock: Callable[[], float]
     settle: float
     shortest_limit: float
-    on_close: Callable[[Step, float], None] | None
     token: str
     owner: Any  # the `Watchdog`
-    on_step_end: Callable[[Step], None] | None  # called on the step's own thread
+    on_step_end: Callable[[Step, float], None] | None  # called on the step's own thread
 
     def admit(self, run: Run) -> None: ...
     def release(self, run: Run) -> None: ...
@@ -271,13 +270,11 @@ class Step:
                     self.count_tokens(origin.tokens)
             except Exception as problem:
                 fault("closing a step", problem)
-        if (on_close := run.host.on_close) is not None:
-            try:
-                on_close(self, now)
-            except Exception as problem:
-                fault("learning a step's limit", problem)
         if (on_step_end := run.host.on_step_end) is not None:
-            on_step_end(self)
+            try:
+                on_step_end(self, now)
+            except Exception as problem:
+                fault("noting the end of a step", problem)
         if parent is not None:
             parent.alive = now
             run.completed += 1

@@ -3,12 +3,14 @@
 A name's limit is 3.5 times the longest quiet spell of its last 500 or so steps, once 20 of them
 have finished. A spell past that limit may have been a hang that came free, so one alone teaches
 nothing. It counts when such spells recur: twice for up to two times the limit, three times for up
-to three times, and so on. That is how a step that has become slower gets a longer limit.
+to three times, and so on. That is how a step that has become slower gets a longer limit. Spells
+that overlap count as one, since one outage holds up many steps.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
 from stallwatch.model.settings import SHORTEST_LEARNED
@@ -41,13 +43,15 @@ def merged(batches: Iterable[Batch]) -> list[Batch]:
 class Usual:
     """One name's history. Threads add to it without a lock, since a lost count does no harm."""
 
-    __slots__ = ("_late", "_longest", "_steps", "own", "shared")
+    __slots__ = ("_late", "_late_until", "_longest", "_steps", "fits_budget", "own", "shared")
 
-    def __init__(self, shared: Iterable[Batch] = ()) -> None:
+    def __init__(self, shared: Iterable[Batch] = (), fits_budget: bool = True) -> None:
+        self.fits_budget = fits_budget  # its limit would be safe as a budget
         self.shared = merged(shared)  # as the store last had it
         self.own: list[Batch] = []  # since then
         self._steps, self._longest = 0, 0.0  # the batch that is being filled
         self._late: list[tuple[float, int]] = []  # spells past the limit, and their age in batches
+        self._late_until = -inf
 
     @property
     def whole(self) -> Batch:
@@ -65,8 +69,11 @@ class Usual:
             self.seal()
             self._late = [(spell, age + 1) for spell, age in self._late if age < WINDOW // BATCH]
 
-    def add_spell(self, seconds: float) -> None:
+    def add_spell(self, began: float, seconds: float) -> None:
         if seconds > SHORTEST_LEARNED and (limit := self.limit) is not None and seconds > limit:
+            if began < self._late_until:
+                return
+            self._late_until = began + seconds
             self._late = [*self._late[-BATCH:], (seconds, 0)]
             late = sorted((spell for spell, _ in self._late if spell > limit), reverse=True)
             seconds = next((spell for n, spell in enumerate(late, 1) if spell <= n * limit), 0.0)
