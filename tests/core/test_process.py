@@ -48,7 +48,8 @@ def test_a_thread_that_holds_the_process_is_named(tmp_path):
     """
     first = run_program(tmp_path, source).incidents[0]
     assert first["kind"] == "exit_hang"
-    assert [(c["path"], c["blocked_on"]) for c in first["culprits"]] == [(["flusher"], "event")]
+    [culprit] = first["culprits"]
+    assert (culprit["path"], culprit["blocked_on"]) == (["r", "flusher"], "event")
 
 
 def test_a_server_whose_runs_start_on_its_threads_is_no_exit_hang(tmp_path):
