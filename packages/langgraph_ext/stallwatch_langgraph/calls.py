@@ -88,7 +88,7 @@ class _ModelCall(Model):
 
     def model_step(self, input: object, options: dict[str, Any]) -> Step:
         model = self.owner
-        names = (getattr(model, each, None) for each in _name_fields(type(model)))
+        names = (getattr(model, each, None) for each in _name_fields(model.__class__))
         # Some integrations put their endpoint's URL in the place of a name.
         chosen = (each for each in names if isinstance(each, str) and each and "://" not in each)
         step = self.new_step(next(chosen, type(model).__name__), input)

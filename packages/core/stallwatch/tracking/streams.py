@@ -29,7 +29,7 @@ class _Source:
         self.result: Any = None
         self.next: Any = None  # the job that gets its next item, with no Python frame of its own
 
-    def _run(self, items: Iterable[Any]) -> Generator[Any, Any, None]:
+    def _run(self, items: Any) -> Generator[Any, Any, None]:
         self.result = yield from items
 
     def first(self) -> Any:
