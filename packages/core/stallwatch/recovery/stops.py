@@ -51,7 +51,7 @@ from stallwatch.cpython import cancelling
 from stallwatch.model.errors import Interrupted, StallError, causes_of, timing_out
 from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
-from stallwatch.tracking.repeats import start_over
+from stallwatch.tracking.repeats import discount, start_over
 from stallwatch.tracking.steps import Job, Run, Step
 from stallwatch.tracking.tree import label
 
@@ -182,12 +182,15 @@ class Stop:
         """The replacement is about to run as `step`: the target, or its stand-in."""
         name, run, state = label(step.name, step.agent), step.run, state_of(step)
         self.case.note(_DONE[self.plan].format(name))
+        began = self.target.started  # a stand-in has not started yet
         self.target, self.status = step, Status.ANSWERED
         self.answered_at = step.alive = run.moved = run.clock()
         state.attempts += 1
         state.replaced = self.plan is not Plan.RETRY
         step.io = step.case = None
         start_over(step)
+        for each in step.lineage():  # the hang has had its incident, and is no loop's time too
+            discount(each, self.answered_at - began, self.answered_at)
         if state.stop is self:  # an abort may have taken its place
             state.leave_stop()
         run.look_by(self.answered_at + run.settle)
