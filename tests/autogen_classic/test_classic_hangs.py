@@ -228,7 +228,7 @@ def test_a_model_client_of_the_users_own_is_watched(watch):
 
         def create(self, params):
             told = "[stallwatch]" in params["messages"][-1]["content"]
-            return SimpleNamespace(text="TERMINATE" if told else "Your message was empty.")
+            return SimpleNamespace(id="1", text="TERMINATE" if told else "Your message was empty.")
 
         def message_retrieval(self, response):
             return [response.text]
