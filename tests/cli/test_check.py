@@ -1,4 +1,4 @@
-from importlib.metadata import EntryPoint, entry_points, version
+from importlib.metadata import EntryPoint, version
 
 import pytest
 from click.testing import CliRunner
@@ -75,8 +75,7 @@ def test_the_real_frameworks_are_found_and_a_missing_hook_is_named(tmp_path):
     """
     done = run_program(tmp_path, source)
     assert done.returncode == 1
-    for entry in entry_points(group="stallwatch.adapters"):
-        framework = entry.name.partition(".")[0]
+    for framework in ("langgraph", "crewai", "autogen_core"):
         assert f"{framework} {version(framework)}\n" in done.stdout
     missing = [line.split()[1] for line in done.stdout.splitlines() if "MISSING" in line]
     assert missing == ["langgraph.pregel._retry:_should_retry_on"]

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import pytest
 from click.testing import CliRunner
@@ -52,6 +54,25 @@ def test_a_blocked_event_loop_is_unhealthy_until_it_moves(watch, tmp_path):
         finally:
             release.set()
     until(lambda: dog.health() and probe(store)[0] == 0)
+
+
+def test_a_call_that_waits_for_a_provider_on_a_loop_of_its_own_is_no_reason(watch):
+    dog = watch(stall_after=1)
+
+    @watched(watchdog=dog)
+    async def flow(port):
+        connection = HTTPConnection("127.0.0.1", port)
+        connection.request("GET", "/")
+        connection.getresponse()
+
+    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as mute:
+        pool.submit(asyncio.run, flow(mute.getsockname()[1]))
+        [culprit] = dog.wait_for().culprits
+        assert (culprit.blocked_on, culprit.blocks_loop, dog.health().problems) == (
+            "http",
+            True,
+            (),
+        )
 
 
 def test_a_stuck_watchdog_thread_is_unhealthy_until_it_returns(watch, monkeypatch):
