@@ -546,15 +546,50 @@ def test_a_step_that_outlives_its_run_is_named_when_it_holds_up_the_exit(tmp_pat
     ]
 
 
+@pytest.mark.parametrize("lap", ["pass", "time.sleep(0.2)"])
 def test_a_client_that_is_busy_importing_is_not_said_to_wait_for_its_server(
-    simulate, tmp_path, monkeypatch
+    simulate, tmp_path, monkeypatch, lap
 ):
     folder = tmp_path / "site-packages"
     folder.mkdir()
-    (folder / "slow_to_load.py").write_text("import sys\nwhile not sys.stop.is_set(): pass")
+    sys.modules.pop("slow_to_load", None)
+    module = f"import sys, time\nwhile not sys.stop.is_set(): {lap}"
+    (folder / "slow_to_load.py").write_text(module)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "stop", None, raising=False)
     source = "import sys\ndef chat(stop):\n    sys.stop = stop\n    import slow_to_load"
     chat = installed(tmp_path, "openai", source).chat
     incident = alert_for(simulate(stall_after=10), chat, lambda seen: seen.reason == "import")
     assert incident.culprits[0].detail == "is importing a module, inside openai.chat"
+
+
+def test_a_wrapper_that_a_library_generates_is_not_the_users_line(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "orm.py").write_text(
+        "exec('def commit(done): done.wait()', globals())"
+    )
+    source = """
+        import sys, threading
+        sys.path.append("site-packages")
+        import orm, stallwatch
+        done = threading.Event()
+        dog = stallwatch.Watchdog(stall_after=1, on_incident=lambda _: done.set())
+        with dog.run("order") as run, run.step("save"):
+            orm.commit(done)
+    """
+    [culprit] = run_program(tmp_path, source).incidents[0]["culprits"]
+    assert culprit["where"] == "app.py:8"
+    assert "inside orm.commit" in culprit["detail"]
+
+
+@pytest.mark.parametrize(("first", "where"), [("", "<string>:6"), ("'crewai_cli.run_crew'", None)])
+def test_a_command_line_program_is_the_users_unless_a_library_wrote_it(tmp_path, first, where):
+    source = f"""{first}
+import stallwatch, threading
+done = threading.Event()
+dog = stallwatch.Watchdog(stall_after=1, on_incident=lambda _: done.set())
+with dog.run("crew") as run, run.step("task"):
+    done.wait()
+"""
+    [culprit] = run_program(tmp_path, "", before=["-c", source]).incidents[0]["culprits"]
+    assert (culprit["where"], culprit["blocked_on"]) == (where, "event")

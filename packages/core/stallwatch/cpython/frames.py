@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import lru_cache, partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import PurePath
 from types import FrameType, FunctionType, MethodType, ModuleType
 
@@ -88,8 +88,26 @@ def is_framework(package: str) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
-    installed = _is_installed(frame.f_code.co_filename)
-    return (not installed or package_of(frame) in _application) and not is_ours(frame)
+    file = frame.f_code.co_filename
+    if _is_installed(file):
+        return package_of(frame) in _application and not is_ours(frame)
+    return not is_ours(frame) and not (file.startswith("<") and _is_generated(frame))
+
+
+# Whether this process is a `python -c` program that a library has written, to run its own code.
+_IN_RUNNER = any(
+    flag == "-c" and ("crewai_cli" in source or source.startswith("from multiprocessing."))
+    for flag, source in pairwise(sys.orig_argv)
+)
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """Whether code that has no file is a library's, as are SQLAlchemy's method wrappers."""
+    if (name := module_of(frame)) == "__main__":
+        return _IN_RUNNER
+    module = sys.modules.get(name)
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return type(file) is str and _is_installed(file)
 
 
 def is_third_party(frame: FrameType) -> bool:
