@@ -137,3 +137,4 @@ def test_a_scaffolded_crew_whose_model_hangs_is_reported(tmp_path, model):
     with launched(project, "crewai run", env) as first:
         incident = first()
     assert incident["kind"] == "stall"
+    assert incident["culprits"][0]["where"] is None  # the project has no Python file
