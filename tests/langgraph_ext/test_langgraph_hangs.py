@@ -264,6 +264,26 @@ def test_the_same_tool_call_in_other_words_is_a_livelock(watch, model, mode):
     assert len(model.requests) <= 8
 
 
+@pytest.mark.parametrize("uses_tool", [False, True])
+def test_a_loop_of_nodes_with_an_agent_in_one_names_the_nodes(watch, model, uses_tool):
+    def script(request):
+        asks = uses_tool and request["messages"][-1]["role"] == "user"
+        return Say("", calls=[("query", {"sql": "x"})]) if asks else Say("Twelve rows.")
+
+    model.script = script
+    query = tool("query", description="Runs SQL.")(lambda sql: "12")
+    agent = create_agent(chat(model), [query], name="clerk")
+
+    def draft(state):
+        return {"report": agent.invoke({"messages": "go"})["messages"][-1].content}
+
+    builder = StateGraph(State).add_sequence([draft, ("judge", lambda _: {})])
+    graph = builder.add_edge(START, "draft").add_edge("judge", "draft").compile()
+    with pytest.raises(StallError, match="Livelock") as stopped:
+        graph.invoke({}, config(watch(on_stall="abort"), recursion_limit=100))
+    assert sorted(stopped.value.incident.cycle) == ["draft", "judge"]
+
+
 def test_agents_that_hand_off_to_each_other_for_ever_are_a_livelock(watch):
     def agent(other):
         def hand_off(state):

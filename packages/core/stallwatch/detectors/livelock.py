@@ -3,6 +3,7 @@
 | The loop | Is reported as |
 |---|---|
 | has patience left | nothing; but a warning if the run ends in it, or its framework cuts it off |
+| finds nothing for many new items | a warning, since that may be a batch of look-ups |
 | has none left, and the model has been told | a warning, which becomes a page if it goes on |
 | has none left | a page; but a warning if it has ended before this look |
 """
@@ -24,6 +25,7 @@ from stallwatch.tracking.tree import path_of
 
 # The repeats from which a run's end is worth a warning. Code often repeats a step on purpose.
 UNFINISHED_TOOL_CALLS, UNFINISHED_STEPS = 2, 5
+MANY_FRUITLESS = 40
 
 _COMES_BACK = {
     Kind.FAILING: "the same error",
@@ -51,7 +53,8 @@ class Livelocks:
                 if loop in self._reported and (loop.over or loop.due_at == inf):
                     continue
                 if loop.due_at == inf:
-                    if loop.cut_off and loop.kind is not Kind.ALLOWED:
+                    in_vain = loop.kinds[Kind.FRUITLESS] >= MANY_FRUITLESS
+                    if in_vain or (loop.cut_off and loop.kind is not Kind.ALLOWED):
                         self._reported.add(loop)
                         yield _finding(loop, scene.now, WARNING)
                     continue

@@ -41,7 +41,7 @@ PATIENCE = {
     Kind.TRANSIENT: ((6, 15), (6, 15)),
     Kind.SAME: ((6, 15), (6, inf)),
     Kind.WAITING: ((30, inf), (30, inf)),
-    Kind.FRUITLESS: ((40, 40), (40, 40)),
+    Kind.FRUITLESS: ((inf, inf), (inf, inf)),
     Kind.ALLOWED: ((inf, inf), (inf, inf)),
 }
 
@@ -84,6 +84,8 @@ class Loop:
         self.last, self.replies = now, 0
         if kind is Kind.FRUITLESS:  # which may be a batch of look-ups, and so is progress
             self.since = now
+            if self.kinds[Kind.SAME]:  # in a long batch, some items look alike by chance
+                self.kinds[Kind.SAME] -= 1
         elif kind is Kind.ALLOWED:  # and so is whatever comes round with it
             self.kinds.clear()
         elif kind is Kind.WAITING:

@@ -181,10 +181,13 @@ class Memory:
         """The verdict on a model's call, should its result be a known one."""
         if (sketch := lap.input_sketch) is None:
             return REPEAT if same_call else NEWS
+        known = sketch.words.intersection(self._words.get((lap.name, "input"), ()))
         new_words = self._learn((lap.name, "input"), sketch.words)
         reworded = self.has_seen(hash((lap.name, sketch.facts, True))) and new_words <= 0.5
         if same_call or (reworded and not new_words):
             return REPEAT
+        # The same known words around new ones, once more, are a template that is being filled in.
+        reworded = reworded and not self.has_seen(hash((lap.name, known)))
         is_long = not lap.exact or (type(lap.output) is str and len(lap.output) > SHORT)
         outcome = Outcome.CONTENT if is_long and not (lap.failed or same_result) else lap.outcome
         if outcome in (Outcome.ERROR, Outcome.TRANSIENT):

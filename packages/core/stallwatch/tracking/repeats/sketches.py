@@ -44,10 +44,16 @@ _LABEL = re.compile(
     r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
+# Unless the time is a share of a whole, as in "10 s of 600 s".
+_TIME_DONE = re.compile(
+    r"(?<!\d)(\d+) ?(?:s|secs?|seconds)(?: ?/ ?\d| (?:out )?of \d| left| remain)"
+)
 
 _ERROR = re.compile(
     r"""(?<!no\ )(?<!0\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
         (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
+        (?!(?:\ (?!not\b|cannot|never|already)[\w\#-]+){0,4}  # a receipt: "Error report 17 filed"
+           \ (?:filed|logged|recorded|saved|created|updated|submitted|resolved|fixed|cleared)\b)
         | ^\W*failed""",
     re.VERBOSE,
 )
@@ -142,6 +148,8 @@ def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
     echoes = len(kept) + len(numbers) + len(ids) < len(tokens)
     if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
         numbers += ids
+    elif ids:
+        numbers += _TIME_DONE.findall(text, 0, SHORT)
     if len(words) <= FEW_WORDS:  # a progress bar
         numbers += [bar[0] for bar in _BAR.finditer(text)]
     pairs = frozenset([hash(pair) for pair in pairwise(kept) if "_" not in pair])
