@@ -28,6 +28,8 @@ def _own_copy(name: str) -> Any:
 
 _thread, _time = _own_copy("_thread"), _own_copy("time")
 
+START_PATIENCE = 5.0
+
 monotonic: Callable[[], float] = _time.monotonic
 sleep: Callable[[float], None] = _time.sleep
 real_ident: Callable[[], int] = _thread.get_ident
@@ -36,8 +38,19 @@ RLock: Callable[[], threading.RLock] = _thread.RLock
 
 
 def start_thread(run: Callable[..., object], *args: object) -> None:
-    """Start a thread of the operating system. Like a daemon, it doesn't hold up the exit."""
-    _thread.start_new_thread(run, args)
+    """Start a thread of the operating system. Like a daemon, it doesn't hold up the exit.
+
+    This waits until the thread runs. Until then Python 3.11 gives it its starter's id, so it would
+    get an exception that is meant for the starter.
+    """
+    started = Signal()
+
+    def begin() -> None:
+        started.set()
+        run(*args)
+
+    _thread.start_new_thread(begin, ())
+    started.wait(START_PATIENCE)
 
 
 def current_greenlet() -> Any:
