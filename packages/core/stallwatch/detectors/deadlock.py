@@ -25,11 +25,14 @@ def detect(scene: Scene) -> Iterator[Verdict]:
 def _deadlocks(scene: Scene, run: Run) -> Iterator[Verdict]:
     tree = scene.tree(run)
     waits: list[Node] = [wait for waits in tree.waits.values() for wait in waits]
-    young = {w for w in waits if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
+    needs = graph.explore(waits, tree.needs)
+    stuck = graph.stuck(needs)
+    young = {w for w in stuck if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
     if young:
-        yield LookAgain(run, min(wait.since for wait in young) + CONFIRM_AFTER)
-    needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
-    for group in graph.roots(graph.stuck(needs)):
+        yield LookAgain(run, max(wait.since for wait in young) + CONFIRM_AFTER, firm=True)
+        needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
+        stuck = graph.stuck(needs)
+    for group in graph.roots(stuck):
         standing = sorted((n for n in group if isinstance(n, Wait)), key=lambda wait: wait.since)
         if not all(wait.step.reported for wait in standing):
             yield cycle_finding(
