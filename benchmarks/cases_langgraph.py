@@ -1,6 +1,7 @@
 """LangGraph: 1,000 trivial steps, 5,000 tokens, and an agent with 50 tool calls."""
 
 import asyncio
+import logging
 import random
 from typing import TypedDict
 
@@ -62,6 +63,7 @@ def config(variant):
         from openinference.instrumentation.langchain._tracer import OpenInferenceTracer
         from opentelemetry.sdk.trace import TracerProvider
 
+        logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # it warns of each long prompt
         tracer = OITracer(TracerProvider().get_tracer("benchmark"), TraceConfig())
         return {"callbacks": [OpenInferenceTracer(tracer, False)]}
     if variant in OURS or "watchdog" in variant:
