@@ -153,10 +153,13 @@ def test_a_hook_that_never_returns_hides_no_hang_and_takes_two_threads(watch, ho
 @pytest.mark.parametrize("thread", ["watchdog", "supervisor", "on_incident"])
 def test_a_finaliser_that_blocks_one_of_our_threads_hides_no_hang(tmp_path, thread):
     source = f"""
-        import gc, os, stallwatch, threading
+        import gc, logging, os, stallwatch, threading
         from stallwatch.engine import workers
         workers.CHECK_EVERY = 0.1
-        told, caught = threading.Event(), threading.Event()
+        told, caught, replaced = threading.Event(), threading.Event(), threading.Event()
+        logging.getLogger("stallwatch").addFilter(
+            lambda record: "its {thread} thread is stuck" in record.getMessage() and replaced.set()
+        )
         class Stream:
             def __del__(self):
                 caught.set()
@@ -174,15 +177,10 @@ def test_a_finaliser_that_blocks_one_of_our_threads_hides_no_hang(tmp_path, thre
             work, worker._work = worker._work, collect_there
             worker.wake()
             caught.wait()
-            print(told.wait({PATIENCE}), flush=True)
-            if worker.name == "supervisor":
-                while not worker._stuck:
-                    caught.clear() or caught.wait(0.1)
+            print(told.wait({PATIENCE}), replaced.wait({PATIENCE}), flush=True)
         os._exit(0)
     """
-    done = run_program(tmp_path, source)
-    assert done.stdout == "True\n"
-    assert f"its {thread} thread is stuck" in done.stderr
+    assert run_program(tmp_path, source).stdout == "True True\n"
 
 
 @pytest.mark.usefixtures("quick_supervisor")

@@ -250,14 +250,19 @@ def test_a_runnable_that_is_no_graph_is_watched_too(watch, mode):
 
 @pytest.mark.parametrize("mode", ["invoke", "astream"])
 def test_the_same_tool_call_in_other_words_is_a_livelock(watch, model, mode):
-    count = itertools.count()
-    model.script = lambda _: Say(f"Attempt {next(count)}", calls=[("query", {"sql": "x"})])
+    count, dog = itertools.count(), watch(on_stall="abort")
+
+    def script(request):
+        dog.look()  # or a busy machine would let the loop go some laps further
+        return Say(f"Attempt {next(count)}", calls=[("query", {"sql": "x"})])
+
+    model.script = script
     query = tool("query", description="Runs SQL.")(lambda sql: "Error: no such table")
     with pytest.raises(StallError, match="Livelock") as stopped:
         run(
             create_agent(chat(model), [query]),
             {"messages": "go"},
-            config(watch(on_stall="abort")),
+            config(dog),
             mode,
         )
     assert "query" in stopped.value.incident.cycle
