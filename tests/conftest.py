@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -5,7 +6,8 @@ import pytest
 from hypothesis import settings
 
 from stallwatch.model import guard
-from support import OFFLINE, Clock, Watched
+from support import OFFLINE, Clock
+from support.idle_time import WatchedOnceQuiet, settle
 from support.model_server import ModelServer
 
 os.environ.update(OFFLINE)
@@ -19,13 +21,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def collections_are_short():
+    """Going through the frameworks' modules would hold every thread up for longer than a limit."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def watch():
     """`watch(stall_after=0.3)` makes a watchdog on the real clock that records its incidents."""
     made = []
 
     def make(**options):
-        made.append(Watched(**options))
+        made.append(WatchedOnceQuiet(**options))
         return made[-1]
 
     yield make
@@ -52,5 +61,6 @@ def no_fault_is_swallowed(request, monkeypatch):
     monkeypatch.setattr(guard, "described", lambda error: faults.append(error) or described(error))
     guard._said.clear()
     yield
+    settle(patience=2)  # so that what a test has set off doesn't land in the next
     if faults and request.node.get_closest_marker("faults") is None:
         raise faults[0]

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 
 import pytest
 from autogen_core import TopicId, TypeSubscription, try_get_known_serializers_for_type
@@ -11,7 +10,7 @@ from autogen_ext.runtimes.grpc import GrpcWorkerAgentRuntime, GrpcWorkerAgentRun
 
 from stallwatch import StallError
 from stallwatch_autogen import watch as watched
-from support import until
+from support import free_port, until
 from support.stores import fleet, place  # noqa: F401
 from support.teams import USER_ID, Acting, Text, agent_id, forever
 
@@ -81,8 +80,7 @@ WORKER = """
 
 @pytest.fixture
 async def address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     host = GrpcWorkerAgentRuntimeHost(address)
     host.start()
     yield address
@@ -206,4 +204,4 @@ async def test_a_subscriber_on_a_worker_is_watched(watch, connect):
     await worker.publish_message(Text("x"), TopicId("orders", USER_ID))
     incident = await asyncio.to_thread(watchdog.wait_for, "resolved")
     assert incident.culprits[0].path == ["orders", "billing"]
-    assert not watchdog.engine.runs
+    await eventually(lambda: not watchdog.engine.runs)

@@ -12,7 +12,7 @@ from crewai.utilities.string_utils import sanitize_tool_name
 from crewai_ext.crews import agent_of, crew_of, scripted
 
 from stallwatch import StallError
-from support import PATIENCE, until
+from support import PATIENCE, free_port, until
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
 
@@ -29,8 +29,7 @@ def server(request, tmp_path):
     if request.param == "stdio":
         yield MCPServerStdio(command=sys.executable, args=[*arguments, "--token", "swordfish"])
         return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with subprocess.Popen([sys.executable, *arguments, str(port)]) as child:
         try:
             until(lambda: is_listening(port), 120)

@@ -19,7 +19,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 from stallwatch import Recover, StallError
 from stallwatch_langgraph import StallwatchCallback
 from support import line_with, run_program, until
-from support.graphs import MODES, chat, config, line_of, run
+from support.graphs import MODES, chat, config, in_lockstep, line_of, run
 from support.model_server import Call, Say, Silence
 
 LIMIT = 1.0
@@ -249,20 +249,15 @@ def test_a_runnable_that_is_no_graph_is_watched_too(watch, mode):
 
 
 @pytest.mark.parametrize("mode", ["invoke", "astream"])
-def test_the_same_tool_call_in_other_words_is_a_livelock(watch, model, mode):
-    count, dog = itertools.count(), watch(on_stall="abort")
-
-    def script(request):
-        dog.look()  # or a busy machine would let the loop go some laps further
-        return Say(f"Attempt {next(count)}", calls=[("query", {"sql": "x"})])
-
-    model.script = script
+def test_the_same_tool_call_in_other_words_is_a_livelock(simulate, model, mode):
+    count, dog = itertools.count(), simulate(on_stall="abort")
+    model.script = lambda _: Say(f"Attempt {next(count)}", calls=[("query", {"sql": "x"})])
     query = tool("query", description="Runs SQL.")(lambda sql: "Error: no such table")
     with pytest.raises(StallError, match="Livelock") as stopped:
         run(
             create_agent(chat(model), [query]),
             {"messages": "go"},
-            config(dog),
+            in_lockstep(dog),
             mode,
         )
     assert "query" in stopped.value.incident.cycle
@@ -270,7 +265,7 @@ def test_the_same_tool_call_in_other_words_is_a_livelock(watch, model, mode):
 
 
 @pytest.mark.parametrize("uses_tool", [False, True])
-def test_a_loop_of_nodes_with_an_agent_in_one_names_the_nodes(watch, model, uses_tool):
+def test_a_loop_of_nodes_with_an_agent_in_one_names_the_nodes(simulate, model, uses_tool):
     def script(request):
         asks = uses_tool and request["messages"][-1]["role"] == "user"
         return Say("", calls=[("query", {"sql": "x"})]) if asks else Say("Twelve rows.")
@@ -285,11 +280,11 @@ def test_a_loop_of_nodes_with_an_agent_in_one_names_the_nodes(watch, model, uses
     builder = StateGraph(State).add_sequence([draft, ("judge", lambda _: {})])
     graph = builder.add_edge(START, "draft").add_edge("judge", "draft").compile()
     with pytest.raises(StallError, match="Livelock") as stopped:
-        graph.invoke({}, config(watch(on_stall="abort"), recursion_limit=100))
+        graph.invoke({}, in_lockstep(simulate(on_stall="abort"), recursion_limit=100))
     assert sorted(stopped.value.incident.cycle) == ["draft", "judge"]
 
 
-def test_agents_that_hand_off_to_each_other_for_ever_are_a_livelock(watch):
+def test_agents_that_hand_off_to_each_other_for_ever_are_a_livelock(simulate):
     def agent(other):
         def hand_off(state):
             return Command(graph=Command.PARENT, goto=other, update={"messages": [("ai", "yours")]})
@@ -303,7 +298,7 @@ def test_agents_that_hand_off_to_each_other_for_ever_are_a_livelock(watch):
     )
     with pytest.raises(StallError) as stopped:
         builder.add_edge(START, "sales").compile().invoke(
-            {"messages": "hi"}, config(watch(on_stall="abort"))
+            {"messages": "hi"}, in_lockstep(simulate(on_stall="abort"))
         )
     assert sorted(stopped.value.incident.cycle) == ["sales", "support"]
 

@@ -12,7 +12,7 @@ import pytest
 
 from stallwatch import StallError
 from stallwatch.integrations.mcp import explain_mcp_wait, sessions
-from support import PATIENCE, run_program, until
+from support import PATIENCE, free_port, run_program, until
 
 mcp = pytest.importorskip("mcp")
 
@@ -38,8 +38,7 @@ def transport(request):
     if request.param == "stdio":
         yield stdio, "(process "
         return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def listens():
         with socket.socket() as probe:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -70,6 +71,17 @@ def until(condition, patience=PATIENCE):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    """For a server that can't choose its own. A closed connection lingers on it for a minute, in
+    which only a server that asks for it by number can have it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()),
+    ):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def run_program(folder, source, *, before=(), after=(), env=None, timeout=90, **options):

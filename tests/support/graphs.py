@@ -2,6 +2,7 @@
 
 import asyncio
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
 
@@ -12,6 +13,18 @@ MODES = ["invoke", "stream", "ainvoke", "astream"]
 
 def config(watchdog, **more):
     return {"callbacks": [StallwatchCallback(watchdog)], **more}
+
+
+def in_lockstep(watchdog, **more):
+    """`config`, with a look before each node, so that a loop always gets as many laps."""
+
+    class Look(BaseCallbackHandler):
+        run_inline = raise_error = True
+
+        def on_chain_start(self, *args, **kwargs):
+            watchdog.look()
+
+    return {"callbacks": [StallwatchCallback(watchdog), Look()], **more}
 
 
 def chat(server, **options):

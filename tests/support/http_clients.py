@@ -13,6 +13,7 @@ from concurrent.futures import Future
 import pytest
 
 from support import until
+from support.idle_time import settle
 
 SECRET = "sk-very-secret"
 FLAVOURS = ["openai", "openai-async", "anthropic", "anthropic-async"]
@@ -116,7 +117,8 @@ def open_exchange(watchdog):
 def stall(watchdog, settled, seconds=11):
     """On a simulated clock: once the request is as far as it will get, let it become a stall."""
     until(lambda: (exchange := open_exchange(watchdog)) and settled(exchange))
-    time.sleep(0.2)
+    time.sleep(0.2)  # for some keep-alives
+    settle()
     watchdog.advance(seconds, tick=1)
     [incident] = watchdog.opened
     assert SECRET not in incident.to_json()

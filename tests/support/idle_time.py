@@ -1,22 +1,23 @@
-"""A watchdog whose time passes only while the program has nothing to do.
+"""Watchdogs that a busy machine can't fool.
 
-On a busy machine a healthy step can take seconds, and would pass a short limit on the real clock.
-This clock stands still for as long as any thread wants a processor, and runs fast once all are
-blocked. So a hang is found at once, and slow healthy work never is.
+There a healthy step can take seconds, and would pass a short limit. But a step that is only slow
+wants a processor, and one that hangs does not. The kernel tells which it is.
 """
 
 import os
 import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
-from support import Clock, Watched
+from support import PATIENCE, Clock, Watched
 
 SAMPLE = 0.004  # real seconds between two looks at the threads
 TICK = 0.1  # what passes on the clock after each quiet spell
 QUIET = 3  # samples in a row that make a quiet spell
+SHORT = 10  # seconds; a limit below this is within a busy machine's reach
 
 
 def is_busy(process):
@@ -34,7 +35,40 @@ def is_busy(process):
     return Path("/proc/self").exists()
 
 
+def settle(patience=PATIENCE):
+    """Wait until every other thread, and every child, has got as far as it can."""
+    quiet, deadline = 0, time.monotonic() + patience
+    while quiet < QUIET and time.monotonic() < deadline:
+        threading.Event().wait(SAMPLE / 4)
+        quiet = 0 if is_busy(os.getpid()) else quiet + 1
+
+
+class WatchedOnceQuiet(Watched):
+    """On the real clock and the real thread, which puts its looks off while the program is busy.
+
+    A step that spins is still found, once it has had its limit in processor time.
+    """
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.busy_since = None
+        if self.engine.threaded and self.engine.shortest_limit < SHORT:
+            self.look_now, self.engine.look = self.engine.look, self.look_once_quiet
+
+    def look_once_quiet(self, now=None, *args, **kwargs):
+        if now is not None and is_busy(os.getpid()):  # only the thread gives the time
+            began, spent = self.busy_since = self.busy_since or (now, time.process_time())
+            allowed = max(self.engine.shortest_limit, 1)
+            if time.process_time() < spent + allowed and now < began + SHORT:
+                return
+        else:
+            self.busy_since = None
+        self.look_now(now, *args, **kwargs)
+
+
 class WatchedWhileIdle(Watched):
+    """Its clock stands still while the program is busy, and runs fast once all is blocked."""
+
     def __init__(self, **options):
         super().__init__(clock=Clock(), **options)
         self.ending = threading.Event()

@@ -3,14 +3,13 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, until
+from support import PATIENCE, free_port, until
 
 
 class PostgresServer:
@@ -23,8 +22,7 @@ class PostgresServer:
             options["user"] = "postgres"
         data = ["-D", self._folder]
         subprocess.run([tools / "initdb", "-N", "-U", "postgres", *data], check=True, **options)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.dsn = f"postgresql://postgres:hunter2@127.0.0.1:{self.port}/postgres"
         address = ["-h", "127.0.0.1", "-p", str(self.port)]
         self._server = subprocess.Popen(

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import threading
-import time
 
 from support import PATIENCE, Clock
+from support.idle_time import settle
 from support.model_server import Say
 
 LIMIT = 600  # seconds; no busy machine passes it
@@ -43,8 +43,9 @@ def skipping(watch):
 
     def tick(watchdog):
         while not done.wait(0.02):
-            if _hung.is_set():
-                time.sleep(0.2)  # until it is inside its wait
+            hung = _hung.is_set()
+            settle()  # until it is inside its wait, and the healthy work beside it is done
+            if hung:
                 _hung.clear()
                 watchdog.advance(LIMIT, tick=LIMIT / 30)
             watchdog.advance(0.02)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, until
+from support import PATIENCE, free_port, until
 
 
 class SqliteFile:
@@ -53,8 +53,7 @@ class RedisServer:
         if shutil.which("redis-server") is None:
             reason = "redis-server is not installed (on Debian: apt-get install redis-server)"
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port)]
         self._command += ["--save", "", "--dir", str(folder), *options]
