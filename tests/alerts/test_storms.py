@@ -230,3 +230,17 @@ def test_recoveries_that_another_process_opened_close_each_of_their_topics():
     [(_, push)] = play([(0, resolved(plain)), (0, resolved(late))])
     opened = [play([(0, each)])[0][1].topic for each in (plain, late)]
     assert set(opened) <= {push.topic, *push.other_topics}
+
+
+def test_a_storm_that_another_process_told_of_is_closed_only_with_its_last_incident():
+    first, second = stall("job-1"), stall("job-2")
+    elsewhere = [second, replace(stall("job-3"), kind="deadlock")]
+    storms = Storms(lambda: elsewhere)
+    storms.add(resolved(first), 0)
+    assert [storms.take(10), storms.take(20, flush=True)] == [None, None]
+    assert 20 < storms.due() < 30
+    elsewhere.remove(second)
+    storms.add(resolved(second), 30)
+    push = storms.take(40)
+    assert (push.recovery, push.topic, push.other_topics) == (True, first.id, [second.id])
+    assert storms.take(50, flush=True) is None

@@ -263,8 +263,10 @@ def test_a_departed_monitors_incident_is_resolved_once(world, monkeypatch, ends_
     if not ends_unwatched:
         world.advance(6)
         assert [heir.having("resolved") for heir in heirs] == [[], []]
+        assert [each.id for each in heirs[0].engine.open_elsewhere] == [opened.id]
     closing.__exit__()
     world.advance(8)
+    assert [heir.engine.open_elsewhere for heir in heirs] == [[], []]
     assert [heir.having("open") for heir in heirs] == [[], []]
     assert [each.id for heir in heirs for each in heir.having("resolved")] == [opened.id]
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from math import inf
 
 from stallwatch.alerts.push import Channel, Push, Undelivered
 from stallwatch.alerts.storms import Storms
 from stallwatch.cpython.threads import Lock, monotonic, sleep
+from stallwatch.engine.engine import Engine
 from stallwatch.engine.hooks import hookimpl
 from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log
@@ -25,8 +27,9 @@ class Pusher:
         self.channel = channel
 
     @hookimpl
-    def stallwatch_start(self) -> None:
-        self._outbox = _Outbox(self.channel)
+    def stallwatch_start(self, engine: Engine) -> None:
+        known = weakref.ref(engine)  # one that nobody uses takes the thread with it
+        self._outbox = _Outbox(self.channel, Storms(lambda: getattr(known(), "open_elsewhere", ())))
         self._worker = Worker("push", self, self._outbox.send_due).start()
 
     @hookimpl
@@ -50,8 +53,8 @@ class Pusher:
 
 
 class _Outbox:
-    def __init__(self, channel: Channel) -> None:
-        self.channel, self.storms = channel, Storms()
+    def __init__(self, channel: Channel, storms: Storms) -> None:
+        self.channel, self.storms = channel, storms
         self.lock, self.hurry = Lock(), False
 
     def send_due(self, occasion: Occasion) -> float:

@@ -6,12 +6,15 @@ outage don't overlap.
 
 A warning that becomes more urgent moves to a storm of its new priority, with a new topic, since a
 pager takes a second alert on one topic for a duplicate and wakes nobody.
+
+Another process, such as an earlier monitor, may have told of a storm, under the topic of any one of
+its incidents. So their all-clear waits until none of that cause is open any more.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from math import inf
 
@@ -28,6 +31,7 @@ UPDATE_GAP, MAX_UPDATE_GAP = 60.0, 900.0  # between updates; it doubles with eac
 UPDATE_PRIORITY = 5
 LINGER = 2.0  # before the recovery message of a storm of several incidents
 FLAPS, FLAP_WINDOW = 3, 60.0  # the third storm of a cause within this time lingers as long
+RECHECK = 1.0  # between two looks at what is open elsewhere, while an all-clear waits for that
 STALE = 600.0  # an incident this long after the last of its cause is news again
 MAX_NEW_STORMS = 30  # a minute; further causes share one storm
 MAX_STORMS = 1000  # past this the oldest is forgotten
@@ -44,6 +48,11 @@ _STAGES = _FAILED, _OPEN = "recovery failed", "open"  # an incident can be in on
 def _topics(incident: Incident) -> list[str]:
     """The topics that an incident has had, unless it was folded into another's storm."""
     return [incident.id, *([f"{incident.id}-{incident.urgency}"] if incident.urgency else [])]
+
+
+def _cause(incident: Incident) -> Hashable:
+    """What a process was doing says little of why it was lost."""
+    return _LOST if incident.kind == _LOST else cause_of(incident)
 
 
 class Storm:
@@ -63,6 +72,7 @@ class Storm:
         self.count = self.stopped = 0
         self.told: tuple[int, int] | None = None  # the count and how many were open
         self.next_update, self.gap = -inf, UPDATE_GAP
+        self.held_until = -inf
 
     def note(self, incident: Incident, now: float) -> None:
         if self.told == self._tally:
@@ -102,6 +112,8 @@ class Storm:
         return self.last.is_news and not self.first.recovery_failed
 
     def due(self) -> float:
+        if self.held_until > -inf:
+            return self.held_until
         if self.told is None:
             return self.began + HOLD
         if not self.open:
@@ -169,7 +181,8 @@ class Storm:
 
 
 class Storms:
-    def __init__(self) -> None:
+    def __init__(self, open_elsewhere: Callable[[], Iterable[Incident]] = tuple) -> None:
+        self._open_elsewhere = open_elsewhere
         self._all: dict[Storm, None] = {}
         self._by_key: dict[Hashable, Storm] = {}
         self._by_incident: dict[tuple[str, str], Storm] = {}
@@ -208,8 +221,7 @@ class Storms:
             storm.told = storm.told or (0, 0)
 
     def _storm_for(self, incident: Incident, stage: str, now: float) -> Storm:
-        lost = incident.kind == _LOST  # what a process was doing says little of why it was lost
-        key: Hashable = (stage, incident.priority, _LOST if lost else cause_of(incident))
+        key: Hashable = (stage, incident.priority, _cause(incident))
         if storm := self._current(key, now):
             return storm
         recent = [storm for storm in self._recent if now < storm.began + FLAP_WINDOW]
@@ -217,7 +229,8 @@ class Storms:
             key = _MIXED, stage, incident.priority >= URGENT
             if storm := self._current(key, now):
                 return storm
-        flapping = not lost and sum(storm.key == key for storm in recent) + 1 >= FLAPS
+        repeats = sum(storm.key == key for storm in recent) + 1
+        flapping = incident.kind != _LOST and repeats >= FLAPS
         storm = self._by_key[key] = Storm(key, incident, now, flapping, mixed)
         self._all[storm] = None
         self._recent.append(storm)
@@ -239,16 +252,26 @@ class Storms:
 
     def take(self, now: float, *, flush: bool = False) -> Push | None:
         """The next push that is due. With `flush`, also one that would be held back."""
-        while self._all:
-            storm = min(self._all, key=Storm.due)
+        held: set[Storm] = set()
+        while waiting := [storm for storm in self._all if storm not in held]:
+            storm = min(waiting, key=Storm.due)
             if storm.due() > now and not (flush and storm.due() < inf):
                 break
+            if storm.first.all_clear and self._goes_on_elsewhere(_cause(storm.first)):
+                storm.held_until = now + RECHECK
+                held.add(storm)
+                continue
+            storm.held_until = -inf
             if not storm.is_over(inf if flush else now):
                 return storm.alert(now)
             self._forget(storm)
             if push := storm.last_word(now):
                 return push
         return None
+
+    def _goes_on_elsewhere(self, cause: Hashable) -> bool:
+        others = (e for e in self._open_elsewhere() if (e.id, _OPEN) not in self._by_incident)
+        return any(_cause(each) == cause for each in others)
 
     def _forget(self, storm: Storm) -> None:
         del self._all[storm]

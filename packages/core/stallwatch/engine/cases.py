@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from stallwatch.cpython.threads import with_programs_signals
 from stallwatch.detectors.scene import Scene
 from stallwatch.diagnosis.incidents import diagnose, undiagnosed
 from stallwatch.engine.isolation import Isolation
@@ -199,7 +200,8 @@ class Cases:
     def recover(self, scene: Scene) -> None:
         self.plan(scene)
         if self._stopper.stops:
-            self._isolation.run("stopping a step", partial(self._stopper.advance, scene))
+            advance = partial(self._stopper.advance, scene)  # it may give a pool a new thread
+            self._isolation.run("stopping a step", partial(with_programs_signals, advance))
 
     def resolve(self, now: float) -> None:
         if self.open:

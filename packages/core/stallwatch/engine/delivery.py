@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from math import inf
 
 import pluggy
 
-from stallwatch.cpython.threads import monotonic
+from stallwatch.cpython.threads import monotonic, with_programs_signals
 from stallwatch.engine.plugins import Plugins, call_one, name_of
 from stallwatch.engine.workers import Occasion, Worker
 from stallwatch.model.guard import log, warn_once
@@ -24,7 +25,7 @@ class _Queue:
         self._incidents: deque[Incident] = deque()  # the first is the one being delivered
         self._dropped = 0
         self.flush_by = -inf
-        self.worker = Worker(self._name, owner, self._deliver)
+        self.worker = Worker(self._name, owner, self._deliver).start()
 
     def send(self, incident: Incident) -> None:
         if len(self._incidents) <= MAX_QUEUED:
@@ -37,7 +38,7 @@ class _Queue:
     def _deliver(self, occasion: Occasion) -> float:
         for _ in range(len(self._incidents)):
             if hook := self._hooks.get("stallwatch_incident"):
-                call_one(hook, incident=self._incidents[0])
+                with_programs_signals(partial(call_one, hook, incident=self._incidents[0]))
             if not self.worker.is_current:
                 return inf
             self._incidents.popleft()
@@ -62,19 +63,18 @@ class Delivery:
                 by_plugin.setdefault(id(hook.plugin), {})[name] = hook
         for hooks in by_plugin.values():
             self._queues.append(_Queue(self, next(iter(hooks.values())).plugin, hooks))
-            self._queues[-1].worker.start()
 
     def send(self, incident: Incident) -> None:
         for queue in self._queues:
             queue.send(incident)
 
     def flush(self, deadline: float) -> bool:
-        signals = []
+        asked = []
         for queue in self._queues:
             if not queue.worker.is_current:  # a hook that flushes can't wait for itself
                 queue.flush_by = deadline
-                signals.append(queue.worker.ask("flush"))
-        return all(signal.wait(deadline - monotonic()) for signal in signals)
+                asked.append((queue.worker, queue.worker.ask("flush")))
+        return all(each.has_thread and done.wait(deadline - monotonic()) for each, done in asked)
 
     def stop(self) -> None:
         while self._queues:

@@ -89,13 +89,14 @@ class Engine:
         self.on_step_end: Callable[[Step, float], None] | None = (
             self._note_end if is_needed else None
         )
-        self.on_first_run: Callable[[], None] | None = None
-        self.busy_elsewhere = False  # for a monitor, whose runs are in other processes
+        # For a monitor, whose runs are in other processes, as are some senders of its alerts.
+        self.busy_elsewhere = False
+        self.open_elsewhere: list[Incident] = []
         self._close_by = inf
         self._last_progress = -inf
         self._closing: deque[Run] = deque()
         self._starting = RLock()
-        self._started = False
+        self._started = self._has_run = False
 
     def _prepare(self) -> None:
         """Make the changes to the process that `close` takes back."""
@@ -115,6 +116,8 @@ class Engine:
                     self._prepare()
                     self._delivery.start()
                     scheduler.serve(self)
+                if scheduler.lacks_thread:
+                    self.on_step_end = self._note_end
                 self.plugins.call("stallwatch_start", watchdog=self.owner, engine=self)
 
     def close(self, timeout: float) -> None:
@@ -126,7 +129,7 @@ class Engine:
         # All at once, or a start on another thread would lose what it has just set up.
         with self._starting:
             if was_started:
-                self._started = False
+                self._started = self._has_run = False
                 self._delivery.stop()
             if not self.runs and not self._started:  # a run that is still open stays watched
                 scheduler.forget(self)
@@ -139,12 +142,11 @@ class Engine:
 
     def admit(self, run: Run) -> None:
         self.runs[run] = None
-        if not self._started:
+        if not self._has_run:
+            self._has_run = True
             self.start()
-        if (on_first_run := self.on_first_run) is not None:
-            self.on_first_run = None
-            with guarded("noting the first run"), setting_up():
-                on_first_run()
+            with setting_up():
+                self.plugins.call("stallwatch_first_run")
         if scheduler.note_run():
             preparing.prepare(self)
 
@@ -168,6 +170,8 @@ class Engine:
             self._names.note(step)
         if self.learning is not None:
             self.learning.note_close(step, now)
+        if scheduler.lacks_thread:
+            scheduler.wake()
 
     def note_progress(self, when: float) -> None:
         self._last_progress = max(self._last_progress, when)

@@ -49,6 +49,8 @@ def _blocks_a_loop(case: Case) -> bool:
 def _problems(engine: Engine) -> Iterator[str]:
     if engine.threaded and scheduler.is_stuck:
         yield "the watchdog's thread is stuck"
+    if engine.threaded and scheduler.lacks_thread:
+        yield "the process has no room for the watchdog's thread"
     if (count := abandoned_count()) >= MAX_ABANDONED:
         yield f"{count} abandoned threads are still running"
     for case in list(engine.cases.open):

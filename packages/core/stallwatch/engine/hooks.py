@@ -28,6 +28,11 @@ def stallwatch_start(watchdog: Any, engine: Any) -> None:
 
 
 @hookspec
+def stallwatch_first_run() -> None:
+    """The first run since the start is opening. On that run's thread, so be quick."""
+
+
+@hookspec
 def stallwatch_detect(scene: Scene) -> Iterable[Verdict] | None:
     """Return what is wrong in the runs that are due a look. On the watchdog thread; do no I/O."""
 

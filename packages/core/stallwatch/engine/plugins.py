@@ -9,20 +9,22 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
-import wrapt
 
+from stallwatch.cpython.loading import after_import
 from stallwatch.engine import hooks
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import fault, guarded
 
 ADAPTERS = "stallwatch.adapters"
 
+for_every_watchdog: list[object] = []  # the launcher's
+
 
 class Plugins:
     def __init__(self, plugins: Iterable[object]) -> None:
         self.manager = pluggy.PluginManager("stallwatch")
         self.manager.add_hookspecs(hooks)
-        for plugin in plugins:
+        for plugin in (*plugins, *for_every_watchdog):
             self.add(plugin)
         for name, plugin in _installed():
             with guarded(f"registering the plugin {name}"):
@@ -77,7 +79,7 @@ def on_import(action: str) -> None:
     points to the adapter's `install`. Its `attach`, if it has one, lies beside that.
     """
 
-    def follow(entry: EntryPoint, framework: object) -> None:
+    def follow(entry: EntryPoint) -> None:
         with guarded(f"attaching to {entry.name}"):
             if action == "install":
                 entry.load()()
@@ -85,7 +87,7 @@ def on_import(action: str) -> None:
                 attach()
 
     for entry in _entry_points().select(group=ADAPTERS):
-        wrapt.register_post_import_hook(partial(follow, entry), entry.name)
+        after_import(entry.name, partial(follow, entry))
 
 
 @cache

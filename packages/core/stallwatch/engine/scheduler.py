@@ -10,9 +10,8 @@ from collections.abc import Callable
 from math import inf
 from typing import Protocol
 
-from stallwatch.cpython import processes
+from stallwatch.cpython import fork_warning, processes
 from stallwatch.cpython.abandoning import release_abandoned
-from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.frames import stopped_in_debugger
 from stallwatch.cpython.threads import Lock, at_main_end, holding_exit, monotonic
 from stallwatch.engine.isolation import Isolation
@@ -54,7 +53,6 @@ class Scheduler:
         self._made: Engines = {}  # those with no thread yet, too
         self._owing: list[Scheduled] = []  # those with work left, which must not be collected
         self.farewells: list[Callable[[float], None]] = []  # last at exit, given the time left
-        self.on_first_run: list[Callable[[], None]] = []  # each is told once in a process
         self._reset()
         if hasattr(os, "fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -87,6 +85,7 @@ class Scheduler:
                     progress=self._progress,
                     on_replace=self._take_over,
                 ).start()
+                self.wake()
             if not self._hooked:
                 self._hooked = True
                 processes.at_exit(self._at_exit)
@@ -95,6 +94,7 @@ class Scheduler:
 
     def forget(self, engine: Scheduled) -> None:
         self._engines.pop(weakref.ref(engine), None)
+        fork_warning.remove_filter()  # `subprocess` calls the handlers of a fork, but doesn't warn
 
     def note_run(self) -> bool:
         """A run opens. True if the last one opened on another thread."""
@@ -106,15 +106,18 @@ class Scheduler:
             return False
         self._last_thread = weakref.ref(thread)
         self._run_threads.add(thread)
-        while self.on_first_run:
-            with guarded("noting the first run"), setting_up():
-                self.on_first_run.pop()()
         return True
 
     def wake(self) -> None:
         self._asleep, self.next_tick = False, -inf
         if self._worker is not None:
             self._worker.wake()
+        if self.lacks_thread:
+            self._asleep = True  # so that the next run tries again
+
+    @property
+    def lacks_thread(self) -> bool:
+        return self._worker is not None and not self._worker.has_thread
 
     @property
     def is_stuck(self) -> bool:

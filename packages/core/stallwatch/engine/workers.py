@@ -3,6 +3,9 @@
 The program's code can land on any thread: the garbage collector runs a finaliser wherever it is
 set off, and a dropped stream's finaliser may wait for ever. So a supervisor checks each worker
 twice a second, and gives a stuck one a new thread. The scheduler checks the supervisor in turn.
+
+A process at its limit of threads can't start ours. A worker then tries again whenever it is woken,
+and at each check.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ class _Thread:
     patience: int = 1  # doubled with each replacement, so that work that is only slow gets done
     ident: int = 0
     cpu_time: Callable[[], float] = float
+    started: bool = False
     working: bool = False
     seen: tuple[object, float] = (None, 0.0)  # its progress and CPU time at the last check
     checks: int = 0  # in a row, without progress
@@ -59,7 +63,7 @@ class Worker:
     ) -> None:
         self.name, self._work = name, work
         self._progress, self._on_replace = progress, on_replace
-        self._alarm = Signal()
+        self._alarm, self._starting = Signal(), threads.Lock()
         self._calls: deque[tuple[Occasion, Signal]] = deque()
         self._rounds = self._stuck = 0
         self._stopping = self.ended = False
@@ -68,9 +72,27 @@ class Worker:
         self._thread = _Thread()
 
     def start(self) -> Worker:
-        threads.start_thread(self._run, self._thread)
+        self._start_thread()
         supervisor.add(self)
         return self
+
+    def _start_thread(self) -> None:
+        thread = self._thread
+        if thread.started or self.ended or not self._starting.acquire(blocking=False):
+            return
+        try:
+            if not thread.started:
+                threads.start_thread(self._run, thread)
+                thread.started = True
+        except RuntimeError:
+            self.ended = self._stopping
+            warn_once("the process can start no more threads, so alerts may be late until it can")
+        finally:
+            self._starting.release()
+
+    @property
+    def has_thread(self) -> bool:
+        return self._thread.started
 
     @property
     def is_current(self) -> bool:
@@ -83,22 +105,24 @@ class Worker:
 
     def wake(self) -> None:
         self._alarm.set()
+        self._start_thread()
 
     def ask(self, occasion: Occasion) -> Signal:
         """Have the work done now. The signal is set when it has been."""
         self._calls.append((occasion, done := Signal()))
         self._stopping |= occasion == "stop"
-        self._alarm.set()
+        self.wake()
         if self.ended:
             done.set()
         return done
 
     def call(self, occasion: Occasion, timeout: float) -> bool:
         """`ask`, and wait. False if it took too long."""
-        return self.ask(occasion).wait(timeout)
+        return self.ask(occasion).wait(timeout if self.has_thread else 0.0)
 
     def _run(self, me: _Thread) -> None:
         me.ident, me.cpu_time = threads.real_ident(), threads.own_cpu_clock()
+        me.started = True  # even if its starter was interrupted
         while not self.ended:
             me.working = True
             supervisor.note_work()
@@ -122,6 +146,7 @@ class Worker:
 
     def check(self) -> bool:
         """Replace the thread if it is stuck. Returns whether it is at work or has lately been."""
+        self._start_thread()
         thread, spent = self._thread, 0.0
         with suppress(OSError):  # it has just ended
             spent = thread.cpu_time()
@@ -133,14 +158,14 @@ class Worker:
             self._progress is not None or (not self._stuck and _collector_is_stuck())
         ):
             self._replace(thread)
-        return thread.working or progress != before
+        return thread.working or progress != before or not thread.started
 
     def _replace(self, stuck: _Thread) -> None:
         self._stuck += 1
         self._thread = _Thread(2 * stuck.patience)
         if self._on_replace is not None:
             self._on_replace()
-        threads.start_thread(self._run, self._thread)
+        self._start_thread()
         warn_once(f"its {self.name} thread is stuck in a finaliser or a plugin, and is replaced")
 
 
@@ -173,6 +198,8 @@ class Supervisor:
         if self._own is None:
             self._own = Worker("supervisor", self, self._check_all, progress=int)
             self._own.start()
+        elif not worker.has_thread:
+            self._own.wake()
 
     @property
     def workers(self) -> list[Worker]:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 from stallwatch.cpython.processes import NO_LATE_THREADS
 from stallwatch.engine.default import default
-from stallwatch.engine.plugins import on_import
-from stallwatch.engine.scheduler import scheduler
+from stallwatch.engine.hooks import hookimpl
+from stallwatch.engine.plugins import for_every_watchdog, on_import
 from stallwatch.model import settings
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import warn_once
-from stallwatch.model.settings import PARSERS, variable
+from stallwatch.model.settings import variable, variables
 from stallwatch.watchdog import Watchdog
 
 Variables = dict[str, str]
@@ -24,10 +24,19 @@ Variables = dict[str, str]
 _at_start: Variables = {}
 
 
+class _Launch:
+    def __init__(self, on_first_run: Callable[[], None]) -> None:
+        self._on_first_run = on_first_run
+
+    @hookimpl
+    def stallwatch_first_run(self) -> None:
+        self._on_first_run()
+
+
 def set_up(at_start: Mapping[str, str], on_first_run: Callable[[], None]) -> None:
-    _at_start.update(_variables(at_start))
+    _at_start.update(variables(at_start))
     settings.fallbacks["store"] = _local_if_usable  # a variable would win over `load_dotenv`
-    scheduler.on_first_run.append(on_first_run)
+    for_every_watchdog.append(_Launch(on_first_run))
     default.make = lambda: _lenient().follow_variables()
 
 
@@ -42,7 +51,7 @@ def _lenient() -> Watchdog:
         return Watchdog()
     except SettingError as error:
         warn_once(f"{error}; going on without that value")
-    for fewer in _mended(_variables(os.environ)):
+    for fewer in _mended(variables()):
         try:
             return _made_from(fewer)
         except SettingError:
@@ -50,25 +59,20 @@ def _lenient() -> Watchdog:
     return _made_from({})
 
 
-def _mended(variables: Variables) -> Iterator[Variables]:
+def _mended(now: Variables) -> Iterator[Variables]:
     """With one variable as it was at the start, or unset; then with all as they were."""
     for earlier in (_at_start, {}):
-        for name in variables:
-            yield {**variables, name: earlier.get(name, "")}
+        for name in now:
+            yield {**now, name: earlier.get(name, "")}
     yield _at_start
 
 
-def _made_from(variables: Variables) -> Watchdog:
-    token = settings.environment.set(variables)
+def _made_from(chosen: Variables) -> Watchdog:
+    token = settings.environment.set(chosen)
     try:
         return Watchdog()
     finally:
         settings.environment.reset(token)
-
-
-def _variables(environment: Mapping[str, str]) -> Variables:
-    values = {name: environment.get(name, "").strip() for name in map(variable, PARSERS)}
-    return {name: value for name, value in values.items() if value}
 
 
 def _local_if_usable() -> str:

@@ -96,9 +96,10 @@ def variable(name: str) -> str:
     return name.upper() if name.startswith("notifly_") else PREFIX + name.upper()
 
 
-def variables() -> list[str]:
-    """What the environment says of the settings now."""
-    return [os.environ.get(variable(name), "").strip() for name in PARSERS]
+def variables(environment: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Those of the settings' variables that are set: in this environment, or else now."""
+    read = (os.environ if environment is None else environment).get
+    return {name: value for name in map(variable, PARSERS) if (value := read(name, "").strip())}
 
 
 def unquoted(text: str) -> str:

@@ -102,6 +102,7 @@ class Monitor:
             self._confirmed.settle(self._now)
             for incident in self._orphans.check(self._outbox.open, self._confirmed.suspicions):
                 self._outbox.adopt(incident)
+            self.engine.open_elsewhere = self._orphans.open
             self._outbox.flush()
         except StoreError as error:
             member.failed(error, "no process counts as lost meanwhile", since=began)

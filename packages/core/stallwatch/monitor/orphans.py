@@ -23,6 +23,7 @@ class Orphans:
         self._cached, self._me = cached, me
         self._taken: set[str] = set()
         self._unseen_since: dict[str, float] = {}
+        self.open: list[Incident] = []  # whichever monitor has sent their alerts
 
     def check(self, own: Collection[str], suspected: Collection[str]) -> Iterator[Incident]:
         """The resolutions that are due, given the ids of what this monitor sees itself."""
@@ -41,6 +42,7 @@ class Orphans:
                 self._taken.add(id)
                 outcome = "It ended while no monitor was watching."
                 yield replace(listed[id][0], status="resolved", at=time.time(), outcome=outcome)
+        self.open = [each for id, (each, _) in listed.items() if id in own or id not in self._taken]
 
     def _may_go_on(self, incident: Incident, monitor: Process) -> bool:
         """Whether the trouble could be there without this monitor's having found it."""

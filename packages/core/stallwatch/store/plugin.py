@@ -24,10 +24,14 @@ class SharedState:
         self.publisher = publisher = Publisher(self._store.again(), engine)
         if engine.threaded:
             publisher.start(engine)
-            engine.on_first_run = publisher.sign_on
             engine.on_release = publisher.note_release
         elif publisher.history is not None:
             publisher.history.exchange()
+
+    @hookimpl
+    def stallwatch_first_run(self) -> None:
+        if self.publisher is not None:
+            self.publisher.sign_on()
 
     @hookimpl
     def stallwatch_detect(self, scene: Scene) -> Iterable[Verdict]:
