@@ -81,3 +81,17 @@ def test_every_channel_delivers_under_gevent(run, order):
     assert reached == CHANNELS, done.stderr
     assert "did not reach" not in done.stderr
     assert "not affected" not in done.stderr
+
+
+def test_a_request_of_ours_leaves_no_filter_on_the_programs_loggers(tmp_path):
+    source = """
+        import httpx, logging
+        from stallwatch.alerts.secrecy import unlogged
+        logger = logging.getLogger("httpx")
+        with unlogged() as held:
+            with unlogged():
+                pass
+            logger.warning("secret")
+        print(len(held), logger.filters)
+    """
+    assert run_program(tmp_path, source).stdout == "1 []\n"

@@ -84,6 +84,21 @@ def test_closing_the_last_watchdog_takes_back_every_change_and_a_run_makes_them_
     assert run_program(tmp_path, source).stdout.split() == ["False", "True", "6", "True"]
 
 
+def test_closing_takes_back_what_an_interrupt_has_needed(tmp_path):
+    source = """
+        import contextlib, stallwatch, sys, threading
+        def tools():
+            return [sys.monitoring.get_tool(n) for n in range(6) if hasattr(sys, "monitoring")]
+        before = tools()
+        for _ in range(2):
+            with stallwatch.Watchdog(stall_after=0.1, on_stall="abort") as dog:
+                with contextlib.suppress(stallwatch.StallError), dog.run("job"):
+                    threading.Event().wait()
+            print(tools() == before)
+    """
+    assert run_program(tmp_path, source).stdout.split() == ["True", "True"]
+
+
 def test_a_program_that_joins_all_its_threads_meets_none_of_ours(tmp_path):
     source = """
         import stallwatch, threading

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.threads import abandoned, holding_exit, start_thread
 from stallwatch.model.guard import guarded
 
@@ -26,6 +28,16 @@ class _Nobody:
 
 def _is_no_retirement(record: logging.LogRecord) -> bool:
     return not record.exc_info or record.exc_info[0] is not _Retired
+
+
+@contextmanager
+def _dropping_the_filter() -> Iterator[None]:
+    yield
+    if not abandoned_count() and "concurrent.futures" in logging.root.manager.loggerDict:
+        logging.getLogger("concurrent.futures").removeFilter(_is_no_retirement)
+
+
+log_filter = Patch(_dropping_the_filter)  # which `take_job` adds when it is first needed
 
 
 def take_job(item: Any) -> Any:

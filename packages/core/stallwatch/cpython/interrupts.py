@@ -109,8 +109,19 @@ class _PromptLanding:
         if code and not any(other is code for other, _ in list(self._waiting.values())):
             self._monitoring.set_local_events(self._tool, code, 0)
 
+    @contextmanager
+    def keeping_its_tool(self) -> Iterator[None]:
+        yield
+        for key in list(self._waiting):
+            self.disarm(key)
+        if (tool := self._tool) is not None:
+            self._tool = None
+            self._monitoring.register_callback(tool, self._monitoring.events.INSTRUCTION, None)
+            self._monitoring.free_tool_id(tool)
+
 
 _prompt_landing = _PromptLanding()
+monitoring_tool = Patch(_prompt_landing.keeping_its_tool)  # which the first interrupt takes
 
 
 class _Echo(BaseException):

@@ -11,7 +11,7 @@ from typing import Any
 
 from pluggy import HookImpl
 
-from stallwatch.cpython import patches
+from stallwatch.cpython import abandoning, interrupts, patches
 from stallwatch.cpython.blocking import setting_up
 from stallwatch.cpython.collector import collector_deferred, end_deferral
 from stallwatch.cpython.processes import is_starting_worker, is_worker
@@ -35,6 +35,7 @@ from stallwatch.tracking.steps import Run, Step, current
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
+_ALWAYS = (deaths.recording, starters.recording, abandoning.log_filter, interrupts.monitoring_tool)
 
 
 class Engine:
@@ -100,8 +101,8 @@ class Engine:
 
     def _prepare(self) -> None:
         """Make the changes to the process that `close` takes back."""
-        deaths.recording.hold(self)
-        starters.recording.hold(self)
+        for patch in _ALWAYS:
+            patch.hold(self)
         preparing.prepare(self)
         self.plugins.call("stallwatch_prepare", engine=self)
 
