@@ -128,18 +128,21 @@ async def test_a_tool_that_no_model_asked_for_gets_no_note_as_its_result(simulat
     await runtime.stop_when_idle()
 
 
-async def test_a_handler_is_not_retried_once_a_tool_has_finished_in_it(simulate):
+async def test_a_retried_handler_gets_the_result_of_its_finished_tool(simulate):
     sent = []
 
-    async def mail() -> None:
+    async def mail() -> str:
         sent.append("mail")
+        return "sent"
+
+    tool, results = FunctionTool(mail, "Mails"), []
 
     async def handle(agent, message):
-        await FunctionTool(mail, "Mails").run_json({}, CancellationToken())
-        await forever()
+        results.append(await tool.run_json({}, CancellationToken()))
+        if len(results) == 1:
+            await forever()
 
     runtime = await runtime_of(simulate(stall_after=2, on_stall="retry"), clerk=handle)
-    with pytest.raises(StallError):
-        await runtime.send_message("x", agent_id("clerk"))
+    await runtime.send_message("x", agent_id("clerk"))
     await runtime.stop_when_idle()
-    assert sent == ["mail"]
+    assert (sent, results) == (["mail"], ["sent", "sent"])

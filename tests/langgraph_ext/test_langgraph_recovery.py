@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
-from langgraph.types import RetryPolicy
+from langgraph.types import Command, RetryPolicy, interrupt
 
 from stallwatch import Recover, StallError
 from support.graphs import MODES, chat, config, line_of, run
@@ -191,6 +191,40 @@ def test_a_node_is_retried_after_a_tool_only_if_that_result_is_kept(watch, kept_
     else:
         assert transfer.invoke({}, options) == "done"
     assert mails == ["bob"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_retried_node_gets_a_finished_tools_reply_under_the_new_calls_id(watch, mode):
+    mails, replies = [], []
+    send = mailer(mails)
+
+    def notify(state):
+        call = {"type": "tool_call", "name": send.name, "args": {"to": "bob"}}
+        replies.append(send.invoke({**call, "id": str(len(replies))}))
+        return hang() if len(replies) == 1 else {"doc": "done"}
+
+    options = config(watch(stall_after=LIMIT, on_stall="retry"))
+    assert run(line_of(State, notify), {}, options, mode) == {"doc": "done"}
+    assert [(each.tool_call_id, each.content) for each in replies] == [("0", "sent"), ("1", "sent")]
+    assert mails == ["bob"]
+
+
+def test_a_tool_that_has_had_a_persons_answer_is_not_left_out_of_a_retry(watch):
+    """The node's next question would get that answer."""
+    ask, answers = tool("ask", description="Ask.")(lambda: interrupt("mail?")), []
+
+    def decide(state):
+        ask.invoke({})
+        answers.append(interrupt("pay?"))
+        hang()
+
+    graph = line_of(State, decide, checkpointer=InMemorySaver())
+    options = config(watch(stall_after=LIMIT, on_stall="retry"), configurable={"thread_id": "1"})
+    graph.invoke({}, options)
+    graph.invoke(Command(resume="yes"), options)
+    with pytest.raises(StallError):
+        graph.invoke(Command(resume="no"), options)
+    assert answers == ["no"]
 
 
 def test_a_nodes_own_retry_policy_does_not_run_it_again_while_it_is_being_stopped(watch):

@@ -25,6 +25,7 @@ from stallwatch.adapter import (
     with_note,
 )
 from stallwatch_langgraph.graphs import mark_in
+from stallwatch_langgraph.nodes import Node
 
 _SAMPLING = ("temperature", "top_p", "seed")
 _MODEL_NAMES = ("model_name", "model", "model_id", "deployment_name")
@@ -81,6 +82,20 @@ class ToolRun(Tool):
 
     def from_note(self, note: str) -> Any:
         return self.from_fallback(note, "error")
+
+    def can_keep(self, result: Any) -> bool:
+        """Leaving out a tool that has taken one of its node's numbers would shift the others."""
+        around = self.parent.origins() if self.parent else ()
+        if (
+            node := next((each for each in around if isinstance(each, Node)), None)
+        ) and node.counts():
+            return False
+        return self.call_id is None or isinstance(result, ToolMessage)  # others hide the call's id
+
+    def from_kept(self, result: Any) -> Any:
+        if isinstance(result, ToolMessage) and self.call_id is not None:
+            result.tool_call_id = self.call_id
+        return result
 
 
 class _ModelCall(Model):

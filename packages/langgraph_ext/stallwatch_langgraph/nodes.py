@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -16,12 +15,13 @@ from typing import Any
 from langchain_core.runnables import RunnableLambda
 from langgraph.constants import START
 
-from stallwatch import Step
+from stallwatch import StallError, Step
 from stallwatch.adapter import Work, call_of, current, guarded, keep_results, next_try
 from stallwatch_langgraph.graphs import NAMESPACE, Graph, open_nodes
 from stallwatch_langgraph.values import Pulled, Pushed
 
 _SCRATCHPAD, _RESUMING = "__pregel_scratchpad", "__pregel_resuming"
+_COUNTERS = ("call_counter", "interrupt_counter", "subgraph_counter")
 _batch: ContextVar[int] = ContextVar("stallwatch_task_batch", default=0)
 
 
@@ -62,10 +62,14 @@ class Node(Work):
     def _rewind(self) -> None:
         """As after an interrupt, the task finds its answers, subgraphs and calls again."""
         settings = self.owner.config["configurable"]
-        names = ("call_counter", "interrupt_counter", "subgraph_counter")
-        counters = {name: itertools.count().__next__ for name in names}
+        counters = {name: type(getattr(settings[_SCRATCHPAD], name))() for name in _COUNTERS}
         settings[_SCRATCHPAD] = dataclasses.replace(settings[_SCRATCHPAD], **counters)
         settings[_RESUMING] = True
+
+    def counts(self) -> bool:
+        """Whether the task has had an answer, a subgraph or a call, which it finds by number."""
+        pad = self.owner.config["configurable"][_SCRATCHPAD]
+        return any(getattr(pad, name)._counter is not None for name in _COUNTERS)
 
     def from_fallback(self, value: Any) -> Any:
         """Run the task with `value` in place of its body, so that its edges are still followed."""
@@ -93,7 +97,8 @@ def wrap_retry_check(original: Callable[..., bool]) -> Callable[..., bool]:
 
     def should_retry(policy: Any, error: Exception) -> bool:
         step = current()
-        covered = not (step and step.stopped) and original(policy, error)
+        is_ours = isinstance(error, StallError) or (step and step.stopped)
+        covered = not is_ours and original(policy, error)
         if covered and step and (node := call_of(step, Node)):
             with guarded("following a node's retry policy"):
                 node.failures += 1

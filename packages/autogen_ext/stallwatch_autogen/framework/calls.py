@@ -130,6 +130,10 @@ class ToolCall(kit.Tool):
         result = af.FunctionTool.parse_result(value)
         return af.Content.from_function_result(self.asked.call_id, id=self.asked.id, result=result)
 
+    def from_kept(self, result: Any) -> Any:
+        result.call_id, result.id = self.asked.call_id, self.asked.id
+        return result
+
 
 class DirectToolCall(kit.Tool):
     def begin(self, tool: Any, /, *, arguments: Any = None, **options: Any) -> Step:

@@ -28,10 +28,10 @@ from stallwatch.model.guard import guarded
 from stallwatch.model.incident import Incident
 from stallwatch.model.libraries import LIBRARIES, Library
 from stallwatch.model.settings import Settings
-from stallwatch.recovery import effects, preparing
+from stallwatch.recovery import effects, keeping, preparing
 from stallwatch.recovery.names import UnmatchedNames
 from stallwatch.stacks import deaths, starters
-from stallwatch.tracking.steps import Run, Step, current
+from stallwatch.tracking.steps import Job, Run, Step, current
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
@@ -87,6 +87,10 @@ class Engine:
         self._names = UnmatchedNames(self.settings)
         self._notes_effects = self.settings.on_stall.retries
         is_needed = self._notes_effects or self._names.left or self.learning
+        keeps = self.settings.on_stall.retries_work
+        self.around_tool: Callable[[Step, bool], Job] | None = (
+            keeping.around_tool if keeps else None
+        )
         self.on_step_end: Callable[[Step, float], None] | None = (
             self._note_end if is_needed else None
         )

@@ -119,6 +119,11 @@ class Policies:
     def retries(self) -> bool:
         return any(policy and policy.retries for policy in (self.default, *self.table.values()))
 
+    @property
+    def retries_work(self) -> bool:
+        """Whether anything but a model call is ever retried."""
+        return any(p and p.retries_of("step") for p in (self.default, *self.table.values()))
+
     def of(self, step: Named, kind: str = "stall", *, by_kind: bool = True) -> Recover | None:
         """The policy for a step in an incident of this kind."""
         found = lookup(self.table, step, by_kind=by_kind)

@@ -56,9 +56,8 @@ def abandon(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
     # Two attempts that both went on could each have their effect. A model call has none.
     is_retry = stop.plan is Plan.RETRY and stop.target.kind != "model"
     may_go_on = is_retry and not threads.keep_from_going_on(interrupts, sighting, look)
-    stands_in = (
-        job is not None and not may_go_on and _is_all_that_is_left(stop, lost, sighting, job)
-    )
+    repeats = may_go_on or (stop.plan is Plan.RETRY and stop.would_repeat_work())
+    stands_in = job is not None and not repeats and _is_all_that_is_left(stop, lost, sighting, job)
     if job is not None:
         futures = [abandoning.take_job(job.item)]
     stop.case.escalate(running)
@@ -117,6 +116,7 @@ def _stand_in(stop: Stop, future: concurrent.futures.Future[Any]) -> None:
     twin.origin = step.origin
     state_of(twin).attempts = step.attempts
     state_of(twin).had_effects = state_of(step).had_effects
+    state_of(twin).kept = state_of(step).take_kept()
     fn, args, kwargs = stop.replacement(awaited=False)
     context = (step.context or Context()).copy()
     context.run(CURRENT.set, step.parent or run.outer)

@@ -64,8 +64,8 @@ class Planner:
         if not any(chosen):
             return []
         tells = finding.remedy == "loop" and all(each.tells_model for each in chosen if each)
-        if tells and (tool := _tool_to_answer(self._case, concerned[0])):
-            stop = self._stop(Plan.TELL, tool, tool)
+        if tells and (choice := _answer(self._case, concerned[0])):
+            stop = self._stop(*choice, choice[1])
             stop.enforce()  # a loop keeps moving, which must not pass for its end
             return [stop]
         return [abort(self._case, run)]
@@ -108,9 +108,7 @@ class Planner:
             return (Plan.FALLBACK, target) if target and target.job else None
         if step.kind == "model" and policy.retries:
             return Plan.TIME_OUT, step
-        if policy.tells_model and (tool := _tool_to_answer(self._case, step)):
-            return Plan.TELL, tool
-        return None
+        return _answer(self._case, step) if policy.tells_model else None
 
     def _may_retry(self, step: Step, policy: Recover) -> bool:
         if step.attempts >= policy.retries_of(step.kind) or state_of(step).no_retry:
@@ -125,13 +123,7 @@ class Planner:
 
     def _stop(self, plan: Plan, target: Step, culprit: Step) -> Stop:
         policy = self._policy(culprit)
-        if plan is Plan.TELL:
-            return _tell(self._case, target, culprit)
-        stop = Stop(self._case, plan, target, culprit, policy.fallback if policy else None)
-        if plan is Plan.TIME_OUT:
-            tells = bool(policy and policy.tells_model)
-            stop.if_unhandled = partial(_after_timeout, self._case, target, tells, target.attempts)
-        return stop
+        return _stop(self._case, plan, target, culprit, policy)
 
     def _give_up(self, step: Step) -> Stop:
         policy = self._policy(step)
@@ -153,24 +145,38 @@ def _escalate(case: Case, step: Step, why: str) -> None:
 
 
 def _has_told(case: Case) -> bool:
-    return any(stop.plan is Plan.TELL for stop in case.stops)
+    return any(stop.is_note for stop in case.stops)
 
 
-def _tool_to_answer(case: Case, step: Step) -> Step | None:
-    """The innermost tool call at or around a step whose result a model will read."""
-    tools = (each for each in step.ancestry() if each.origin and each.origin.answers_model)
-    tool = next((each for each in tools if each.job is not None), None)
-    return tool if tool and (state_of(tool.run).notes < MAX_NOTES or _has_told(case)) else None
+def _answer(case: Case, step: Step) -> tuple[Plan, Step] | None:
+    """The tool at or around a step whose caller is told, and how.
+
+    A result that a model will read can be a note. The program's own code would take a note for a
+    real result, so a tool that it has written and called itself raises a timeout.
+    """
+    if state_of(step.run).notes >= MAX_NOTES and not _has_told(case):
+        return None
+    for each in step.ancestry():
+        if each.origin and each.origin.answers_model and each.job is not None:
+            return Plan.TELL, each
+    own = (each for each in step.ancestry() if each.kind == "tool" and each.origin is None)
+    tool = next((each for each in own if not each.closed), None)
+    return (Plan.TIME_OUT, tool) if tool and effects.can_bar_repeats(tool.run) else None
 
 
-def _tell(case: Case, tool: Step, culprit: Step) -> Stop:
-    state_of(tool.run).notes += not _has_told(case)
-    return Stop(case, Plan.TELL, tool, culprit)
+def _stop(case: Case, plan: Plan, target: Step, culprit: Step, policy: Recover | None) -> Stop:
+    had_told = _has_told(case)
+    stop = Stop(case, plan, target, culprit, policy.fallback if policy else None)
+    state_of(target.run).notes += stop.is_note and not had_told
+    if plan is Plan.TIME_OUT:
+        stop.if_unhandled = partial(_after_timeout, case, target, policy, target.attempts)
+    return stop
 
 
-def _after_timeout(case: Case, model: Step, tells: bool, retries: int) -> Stop:
-    """No fallback model or middleware has taken over."""
-    if tells and (tool := _tool_to_answer(case, model)):
-        return _tell(case, tool, model)
-    _escalate(case, model, _USED_UP if retries else "can't safely be run again")
-    return abort(case, model.run)
+def _after_timeout(case: Case, step: Step, policy: Recover | None, retries: int) -> Stop:
+    """No fallback model, middleware or `except` block has taken over."""
+    if policy and policy.tells_model and step.parent and (choice := _answer(case, step.parent)):
+        return _stop(case, *choice, step, policy)
+    if step.kind == "model":
+        _escalate(case, step, _USED_UP if retries else "can't safely be run again")
+    return abort(case, step.run)

@@ -21,14 +21,21 @@ LOOPING = (
     "[stallwatch] This call kept repeating itself without getting anywhere, and was stopped. Some "
     "of its work may have taken effect. Go on without its result, and say what is unconfirmed."
 )
+REPEATED_CALL = (
+    "[stallwatch] This call was not made, since an equal one has been made already and may have "
+    "taken effect. Go on without making it again."
+)
 
 Convert = Callable[[Any], Any]
 
 
+def text_of(incident: Incident) -> str:
+    return LOOPING if incident.kind == "livelock" else STOPPED_CALL
+
+
 def note(step: Step, incident: Incident, *, awaited: bool) -> Job:
     assert step.origin is not None
-    text = LOOPING if incident.kind == "livelock" else STOPPED_CALL
-    return (_aconverted if awaited else _converted), (step.origin.from_note, text), {}
+    return (_aconverted if awaited else _converted), (step.origin.from_note, text_of(incident)), {}
 
 
 def fallback(step: Step, function: Callable[..., Any], incident: Incident, *, awaited: bool) -> Job:

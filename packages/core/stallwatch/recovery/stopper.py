@@ -71,8 +71,8 @@ class Stopper:
                 progress.due = max(progress.due, look.now + UNWIND)
             elif look.now >= progress.due and state_of(step).stop is stop and not step.closed:
                 self._interrupt(stop, step, progress, look)
-        if stop.plan is Plan.TIME_OUT and stop.target.parent and stop.successor is None:
-            return not stop.target.parent.closed  # which may still be given up
+        if stop.may_have_successor:
+            return True
         return bool(steps) and not (stop.target.run.closed and all(s.parked for s in steps))
 
     def _interrupt(self, stop: Stop, step: Step, progress: _Progress, look: Look) -> None:

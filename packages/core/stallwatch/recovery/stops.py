@@ -32,7 +32,9 @@ The rules:
    didn't stop for the ordinary one.
 3. The program's own reasons to end win: Ctrl-C, `SystemExit`, and a task's cancellation by others.
 4. No step is retried once a tool inside it has finished, unless that result is kept (`effects`).
-5. An abort takes the place of any other stop, and is never withdrawn.
+5. A caller that has had a tool's timeout may answer it by starting over. So until the caller's step
+   ends, that call and those before it get the timeout again, without being made.
+6. An abort takes the place of any other stop, and is never withdrawn.
 
 The watchdog's thread asks for stops and sends the interrupts. The step's own thread carries out the
 plan, in `StepState.after_attempt`. They share no lock: each change is one assignment, and the one
@@ -52,6 +54,7 @@ from stallwatch.model.errors import Interrupted, StallError, causes_of, timing_o
 from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
 from stallwatch.tracking.repeats import discount, start_over
+from stallwatch.tracking.repeats.fingerprints import fingerprint
 from stallwatch.tracking.steps import Job, Run, Step
 from stallwatch.tracking.tree import label
 
@@ -109,6 +112,11 @@ class Stop:
     @property
     def has_killed_the_run(self) -> bool:
         return self.plan is Plan.ABORT and self.touched
+
+    @property
+    def is_note(self) -> bool:
+        """Whether it tells the caller of a tool."""
+        return self.plan is Plan.TELL or (self.plan is Plan.TIME_OUT and self.target.kind == "tool")
 
     def include(self, step: Step) -> None:
         self.members[step] = None
@@ -178,6 +186,27 @@ class Stop:
         assert self.fallback is not None
         return replacements.fallback(step, self.fallback, incident, awaited=awaited)
 
+    def would_repeat_work(self) -> bool:
+        """For a retry. A step inside that has not ended has not handed on what it has done."""
+        inside = [each for each in list(self.members) if each is not self.target]
+        return state_of(self.target).has_effects or any(
+            state_of(each).kept
+            or state_of(each).owed
+            or (each.kind == "tool" and not each.closed and each not in self.culprit.ancestry())
+            for each in inside
+        )
+
+    @property
+    def may_have_successor(self) -> bool:
+        """Whether a step's own thread may yet put another stop in this one's place."""
+        if self.plan is Plan.TIME_OUT:
+            return not (self.successor or self.target.parent is None or self.target.parent.closed)
+        return self.status is Status.ANSWERED and self._is_owed_calls
+
+    @property
+    def _is_owed_calls(self) -> bool:
+        return not self.target.closed and bool(state_of(self.target).owed)
+
     def restart(self, step: Step) -> None:
         """The replacement is about to run as `step`: the target, or its stand-in."""
         name, run, state = label(step.name, step.agent), step.run, state_of(step)
@@ -187,6 +216,8 @@ class Stop:
         self.answered_at = step.alive = run.moved = run.clock()
         state.attempts += 1
         state.replaced = self.plan is not Plan.RETRY
+        if self.plan is Plan.RETRY:
+            state.owed, state.retry = state.take_kept(), self
         step.io = step.case = None
         start_over(step)
         for each in step.lineage():  # the hang has had its incident, and is no loop's time too
@@ -198,7 +229,12 @@ class Stop:
     def raise_timeout(self) -> NoReturn:
         if (around := self.target.parent) is not None:
             state_of(around).timed_out = self
-        raise self.error(self.target, timeout=True) from None
+        error = self.error(self.target, timeout=True)
+        if self.is_note:  # for a caller that hands the error's text to its model
+            error.args = (replacements.text_of(self.case.incident),)
+            run = state_of(self.target.run)
+            run.barred = [*run.barred, (self, {*run.calls, call_of(self.target)})]
+        raise error from None
 
     def is_done(self) -> bool:
         """Whether the target has ended, or its new attempt is getting somewhere."""
@@ -209,7 +245,7 @@ class Stop:
             return target.parent.closed or run.clock() > self.answered_at + CLEAN_UP
         stuck_again = target.case is not None or target.stopping
         moving = min(target.alive, run.moved) > self.answered_at
-        return target.closed or (moving and not stuck_again)
+        return target.closed or (moving and not stuck_again and not self._is_owed_calls)
 
 
 _DONE = {
@@ -226,11 +262,19 @@ class StepState:
     def __init__(self) -> None:
         self.attempts = 0  # restarts
         self.replaced = False  # what runs now is a fallback or a note
-        self.had_effects = False  # a tool inside it has finished
+        self.had_effects = False  # a tool inside it has finished, whose result we don't keep
         self.has_effects = False  # and a retry would repeat that tool
         self.kept_for_parent = False
+        self.kept: list[Any] = []  # the tool calls that have finished in this attempt
+        self.owed: list[Any] = []  # those of earlier attempts that this one has yet to make
+        self.kept_size = 0
+        self.retry: Stop | None = None  # has started this attempt
+        self.returned: tuple[object] | None = None  # a tool's result, until its step closes
+        self.replayed = False  # a tool that has got a kept result
         self.no_retry = False  # as its adapter says
         self.notes = 0  # of a run: the incidents that were answered with a note
+        self.calls: set[int] = set()  # of a run: the tool calls that have finished
+        self.barred: list[tuple[Stop, set[int]]] = []  # of a run: those before each tool's timeout
         self.timed_out: Stop | None = None  # gave a timeout to this step's code
         self.leave_stop()
 
@@ -239,6 +283,11 @@ class StepState:
         self.stage = Stage.UNTOUCHED
         self.interrupted = False  # it, or a step inside it, has been touched
         self.exit: BaseException | None = None  # the Ctrl-C that an interrupt came on top of
+
+    def take_kept(self) -> list[Any]:
+        taken = self.kept + self.owed
+        self.kept, self.owed, self.kept_size = [], [], 0
+        return taken
 
     @property
     def stopped(self) -> bool:
@@ -259,7 +308,14 @@ class StepState:
 
     def refusal(self, child: Step) -> BaseException | None:
         """What is raised in place of opening a step inside this one."""
-        return stop.error_out_of(child) if (stop := self.stop) and self.stopped else None
+        if (stop := self.stop) and self.stopped:
+            return stop.error_out_of(child)
+        for stop, calls in self.barred if child.kind == "tool" else ():
+            if stop.may_have_successor and call_of(child) in calls:
+                error = stop.error(child, timeout=True)
+                error.args = (replacements.REPEATED_CALL,)
+                return error
+        return None
 
     def note_interrupt(self, step: Step, stage: Stage) -> None:
         if (stop := self.stop) is not None:
@@ -282,7 +338,7 @@ class StepState:
             raise ending from None
         if not self.interrupted and (stop.plan is not Plan.ABORT or error is None):
             return None
-        if stop.plan is Plan.RETRY and step is stop.target and self.has_effects:
+        if stop.plan is Plan.RETRY and step is stop.target and stop.would_repeat_work():
             stop = stop.abort_instead(f"{label(step.name, step.agent)} can't safely be run again")
         if stop.plan is Plan.ABORT or step is not stop.target or step.closed:
             raise stop.error_out_of(step) from None
@@ -316,6 +372,15 @@ def state_of(step: Step) -> StepState:
             step.recovery = made
         return state_of(step)
     return state
+
+
+def call_of(tool: Step) -> int:
+    """Equal for two tool calls that may be the same. What can't be compared counts as equal."""
+    given = tool.input
+    if (whole := fingerprint(given)) is None and type(given) in (tuple, dict):
+        parts: Any = given.values() if isinstance(given, dict) else given
+        whole = hash(tuple(map(fingerprint, parts)))
+    return hash((tool.name, whole))
 
 
 def is_aborted(run: Run) -> bool:

@@ -60,6 +60,14 @@ class Call:
         """A note for the model, as this call's result."""
         return self.from_fallback(note)
 
+    def can_keep(self, result: Any) -> bool:
+        """Whether a copy of this tool's result could stand for the same call in a retry."""
+        return True
+
+    def from_kept(self, result: Any) -> Any:
+        """The copy of an earlier call's result, as this call's."""
+        return result
+
     # The last two are asked on the watchdog thread, of the calls in `Run.blocked_in`.
 
     loop: Any = None  # the event loop that has to agree with `is_idle`, if the call is on one

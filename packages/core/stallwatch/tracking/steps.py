@@ -55,6 +55,7 @@ class Host(Protocol):
     token: str
     owner: Any  # the `Watchdog`
     on_step_end: Callable[[Step, float], None] | None  # called on the step's own thread
+    around_tool: Callable[[Step, bool], Job] | None  # gives a tool's first job, awaited or not
 
     def admit(self, run: Run) -> None: ...
     def release(self, run: Run) -> None: ...
@@ -78,6 +79,7 @@ class Recovery(Protocol):
     attempts: int
     replaced: bool
     interrupted: bool
+    barred: list[Any]
 
     @property
     def stop(self) -> object: ...
@@ -233,8 +235,8 @@ class Step:
         run, parent = self.run, self.parent
         if parent is not None and (parent.recovery or run.recovery):
             for around in (parent.recovery, run.recovery):
-                if around and around.stop and (refusal := around.refusal(self)):
-                    raise refusal
+                if around and (around.stop or around.barred) and (error := around.refusal(self)):
+                    raise error
         self.started = self.alive = now = run.clock()
         run.steps[self] = None
         if now + run.settle < run.due:
@@ -353,6 +355,8 @@ class Step:
         self.open()
         self._token = self.bind()
         try:
+            if self.kind == "tool" and (around := self.run.host.around_tool) is not None:
+                job = around(self, False)
             result: T = self.attempt(job)
         except BaseException as error:
             self._leave(error)
@@ -365,6 +369,8 @@ class Step:
         self.open()
         self._token = self.bind()
         try:
+            if self.kind == "tool" and (around := self.run.host.around_tool) is not None:
+                job = around(self, True)
             result: T = await self.aattempt(job)
         except BaseException as error:
             self._leave(error)

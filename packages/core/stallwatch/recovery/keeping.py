@@ -1,0 +1,122 @@
+"""Keeps the results of finished tools, so that a retry of the step around them repeats none.
+
+What is kept is a copy of a call's arguments and result, so no object of the program lives longer,
+and a later change to one doesn't show. Only plain data is copied: a connection or a file stands for
+more than its value.
+
+After a restart, the kept calls are *owed*. While any is, a tool call gets the result of an equal
+one, in any order. Any other call may be an owed one in other words, so it aborts the run.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from stallwatch.recovery.stops import state_of
+from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
+from stallwatch.tracking.steps import Job, Step
+from stallwatch.tracking.tree import label
+
+MAX_SIZE = 1_000_000  # of all that one step keeps, in characters and bytes
+_OBJECT = 100  # what each object counts for
+
+
+@dataclass(eq=False, slots=True)
+class Kept:
+    tool: weakref.ref[object]  # one that each attempt makes anew may hold that attempt's state
+    call: object
+    result: object
+    size: int
+
+
+def around_tool(step: Step, awaited: bool) -> Job:
+    """The first job of a tool's step: the call, whose result is noted, or else a kept result."""
+    assert step.job is not None
+    for each in step.ancestry():
+        if each is not step and each.recovery is not None and state_of(each).owed:
+            return (_areplay if awaited else _replay), (step, each), {}
+    return ((_anote if awaited else _note), (step, step.job), {}) if is_of_use(step) else step.job
+
+
+def is_of_use(step: Step) -> bool:
+    """Whether any step around this one could still be retried."""
+    around = (state_of(each) for each in step.ancestry() if each is not step and each.job)
+    return any(not (state.no_retry or state.has_effects) for state in around)
+
+
+def _note(step: Step, job: Job) -> Any:
+    state_of(step).returned = (result := job[0](*job[1], **job[2]),)
+    return result
+
+
+async def _anote(step: Step, job: Job) -> Any:
+    state_of(step).returned = (result := await job[0](*job[1], **job[2]),)
+    return result
+
+
+def _replay(step: Step, retried: Step) -> Any:
+    state, around = state_of(step), state_of(retried)
+    state.no_retry = state.replayed = True
+    with suppress(Exception):  # a call that can't be compared is another call
+        tool, call = _identity(step)
+        for kept in list(around.owed) if _size(call) is not None else ():
+            if kept.tool() is tool and kept.call == call:
+                with suppress(ValueError):  # a call beside this one has taken it
+                    around.owed.remove(kept)
+                    state.kept.append(kept)
+                    break
+    assert around.retry is not None
+    if not state.kept:
+        why = (
+            f"The retry of {label(retried.name, retried.agent)} makes other tool calls than before"
+        )
+        raise around.retry.abort_instead(why).error_out_of(step)
+    around.retry.report("reused the result of", step)
+    result = deepcopy(state.kept[0].result)
+    return step.origin.from_kept(result) if step.origin else result
+
+
+async def _areplay(step: Step, retried: Step) -> Any:
+    return _replay(step, retried)
+
+
+def keep(step: Step, result: object) -> list[Kept] | None:
+    """A copy of a tool's call, if one can be made."""
+    with suppress(Exception):
+        tool, call = _identity(step)
+        can_keep = step.origin is None or step.origin.can_keep(result)
+        if can_keep and (size := _size((call, result))) is not None:
+            return [Kept(weakref.ref(tool), deepcopy(call), deepcopy(result), size)]
+    return None
+
+
+def _identity(step: Step) -> tuple[object, object]:
+    """The object that is called, and all else that makes the call what it is."""
+    if step.origin is not None:
+        return step.origin.owner, (step.name, step.input)
+    assert step.job is not None
+    function, args, kwargs = step.job
+    return getattr(function, "__self__", function), (step.name, args, kwargs)
+
+
+def _size(value: object) -> int | None:
+    """None unless it is plain data throughout, and within the limit."""
+    parts: list[Any] = [value]
+    size = 0
+    for part in parts:
+        kind = type(part)
+        if kind is str or kind is bytes:
+            size += len(part)
+        elif kind not in SCALARS and not isinstance(part, type | Enum):
+            if reducer_of(kind) is None or hasattr(kind, "__del__"):
+                return None
+            parts += gc.get_referents(part)
+        if size + _OBJECT * len(parts) > MAX_SIZE:
+            return None
+    return size + _OBJECT * len(parts)

@@ -1,0 +1,183 @@
+"""No tool call is made twice: not by a retry, nor by a caller that has had a timeout."""
+
+import asyncio
+import queue
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+
+import pytest
+
+from stallwatch import Recover, StallError, watched
+from stallwatch.recovery.keeping import MAX_SIZE
+
+LIMIT = 0.5
+
+
+def hang(*_):
+    threading.Event().wait()
+
+
+@dataclass
+class Receipt:
+    lines: list
+
+
+class Mailer:
+    def __init__(self):
+        self.sent = []
+        self.mail = watched(lambda to: self.sent.append(to) or Receipt([len(self.sent)]))
+
+
+def attempts(dog, *bodies, wait=hang):
+    """Run a step whose attempts are these functions. All but the last then hang."""
+    left = list(bodies)
+
+    def work():
+        result = left.pop(0)()
+        return wait() if left else result
+
+    with dog.run("r") as run:
+        return run.step("work").call(work)
+
+
+@pytest.fixture
+def dog(watch):
+    return watch(stall_after=LIMIT, on_stall="retry")
+
+
+def test_a_retry_gets_each_result_as_it_was_in_any_order_and_then_makes_new_calls(dog):
+    mail = (mailer := Mailer()).mail
+    got = attempts(
+        dog,
+        lambda: [mail(to).lines.append("changed") for to in "aab"],
+        lambda: [mail(to).lines for to in "baaac"],
+    )
+    assert (got, mailer.sent) == ([[3], [1], [2], [4], [5]], list("aabac"))
+    assert dog.wait_for("resolved").actions.count("reused the result of <lambda>") == 3
+
+
+@pytest.mark.parametrize("change", ["arguments", "tool"])
+def test_a_retry_that_makes_another_call_aborts_the_run_even_if_it_catches_that(dog, change):
+    first, other = Mailer(), Mailer()
+
+    def differently():
+        with suppress(Exception):
+            first.mail("A") if change == "arguments" else other.mail("a")
+        hang()
+
+    with pytest.raises(StallError):
+        attempts(dog, lambda: first.mail("a"), differently)
+    assert (first.sent, other.sent) == (["a"], [])
+    assert "makes other tool calls" in dog.wait_for("escalated").outcome
+    assert dog.wait_for("resolved").stopped
+
+
+def test_a_result_is_kept_through_an_attempt_that_does_not_get_to_it(watch):
+    mail = (mailer := Mailer()).mail
+    dog = watch(stall_after=LIMIT, on_stall=Recover(retries=3))
+    attempts(dog, lambda: mail("a"), list, lambda: (mail("a"), mail("b")), lambda: mail("b"))
+    assert mailer.sent == ["a", "b"]
+
+
+def test_a_tool_stands_for_those_inside_it_and_other_steps_hand_theirs_on(dog):
+    mail = (mailer := Mailer()).mail
+    both = watched(lambda: [mail("a"), mail("b")])
+
+    def work():
+        with dog.run("inner") as inner, inner.step("part"):
+            return both(), mail("c")
+
+    assert attempts(dog, work, work) == ([Receipt([1]), Receipt([2])], Receipt([3]))
+    assert mailer.sent == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("why", ["raises", "result", "argument", "large", "many"])
+def test_a_step_is_not_retried_after_a_call_that_can_not_be_kept(dog, why):
+    results = {"result": threading.Lock(), "large": "x" * MAX_SIZE, "many": "x" * (MAX_SIZE // 2)}
+    tool, retried = watched(lambda _: 1 / 0 if why == "raises" else results.get(why)), []
+
+    def first():
+        for n in range(2):
+            with suppress(ZeroDivisionError):
+                tool(object() if why == "argument" else n)
+
+    with pytest.raises(StallError):
+        attempts(dog, first, lambda: retried.append(1))
+    assert retried == []
+
+
+def test_keeping_lets_no_argument_or_result_live_longer(watch):
+    tool = watched(lambda given: Receipt([given]))
+
+    def work():
+        given = Receipt([])
+        seen = [weakref.ref(given), weakref.ref(tool(given))]
+        del given
+        return [each() for each in seen]
+
+    assert attempts(watch(on_stall="retry"), work) == [None, None]
+
+
+async def test_calls_that_ran_side_by_side_are_kept(dog):
+    sent, got = [], []
+
+    @watched
+    async def mail(to):
+        sent.append(to)
+        return to.upper()
+
+    @watched(watchdog=dog)
+    async def work():
+        got.append(await asyncio.gather(mail("a"), mail("b")))
+        await asyncio.sleep(3600 if len(got) == 1 else 0)
+
+    await work()
+    assert (sent, got) == (["a", "b"], [["A", "B"]] * 2)
+
+
+def test_a_thread_that_stands_in_for_an_abandoned_one_gets_the_kept_results(dog):
+    mail, got = (mailer := Mailer()).mail, []
+
+    @watched
+    def work():
+        got.append(mail("a"))
+        return queue.SimpleQueue().get() if len(got) == 1 else got
+
+    with dog.run("r"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(copy_context().run, work).result() == [Receipt([1])] * 2
+    assert mailer.sent == ["a"]
+
+
+def test_the_caller_of_a_watched_tool_gets_a_timeout_whose_text_is_the_note(watch):
+    dog = watch(stall_after=LIMIT, on_stall="recover")
+    with dog.run("r"), pytest.raises(TimeoutError, match=r"^\[stallwatch\] This call did not"):
+        watched(hang)()
+    resolved = dog.wait_for("resolved")
+    assert (resolved.all_clear, resolved.actions[-1]) == (True, "raised a timeout from hang")
+
+
+def test_a_timeout_that_nobody_handles_goes_from_tool_to_tool_and_then_aborts_the_run(watch):
+    dog, agent = watch(stall_after=LIMIT, on_stall="recover"), watched(lambda: watched(hang)())
+    with dog.run("handled"), pytest.raises(TimeoutError):
+        agent()
+    assert dog.wait_for("resolved").all_clear
+    with pytest.raises(StallError) as raised, dog.run("unhandled"):
+        agent()
+    assert type(raised.value) is StallError
+    assert (dog.wait_for("resolved", 2).stopped, dog.having("escalated")) == (True, [])
+
+
+def test_a_caller_that_starts_over_after_the_timeout_repeats_no_call(watch):
+    mail, charges, errors = (mailer := Mailer()).mail, [], []
+    charge = watched(lambda amount: hang(charges.append(amount)), name="charge")
+    with watch(stall_after=LIMIT, on_stall="recover").run("r"):
+        for work in [lambda: (mail("a"), charge(1))] * 2 + [lambda: charge(1), lambda: mail("b")]:
+            try:
+                work()
+            except TimeoutError as error:
+                errors.append("not made" in str(error))
+    assert (mailer.sent, charges, errors) == (["a", "b"], [1], [False, True, True])
