@@ -85,13 +85,13 @@ async def test_crossed_locks_are_a_deadlock(watch):
     def taking(first, second):
         async def work(message, ctx):
             async with first:
-                await asyncio.sleep(0.01)
+                await both.wait()
                 async with second:
                     return message
 
         return work
 
-    a, b = asyncio.Lock(), asyncio.Lock()
+    a, b, both = asyncio.Lock(), asyncio.Lock(), asyncio.Barrier(2)
     workflow = fan(node("api", taking(a, b)), node("web", taking(b, a))).build()
     with pytest.raises(StallError) as raised:
         await watched(workflow, watch(stall_after=600, on_stall="abort")).run("Go.")

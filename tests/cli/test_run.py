@@ -189,10 +189,12 @@ def test_install_attaches_before_or_after_the_import_and_only_once(tmp_path):
 
 def test_a_first_run_after_the_main_thread_has_ended_is_watched(tmp_path):
     source = """
-        import threading, time, stallwatch
+        import threading, stallwatch
+        from stallwatch.adapter import current
+        from support import until
         def late():
             threading.main_thread().join()
-            stallwatch.watched(time.sleep)(1.5)
+            stallwatch.watched(until)(lambda: current().run.cases)
         threading.Thread(target=late).start()
     """
     done = run_program(tmp_path, source, before=(*RUN, "--stall-after", "0.3"))

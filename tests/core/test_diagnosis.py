@@ -18,7 +18,7 @@ import pytest
 import stallwatch
 from stallwatch import Library, StallError
 from support import run_program, until
-from support.idle_time import WatchedWhileIdle
+from support.idle_time import WatchedWhileIdle, settle
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(60)", "--token=hunter2"]
 HELD = threading.Lock()
@@ -327,7 +327,7 @@ def test_a_step_behind_a_stuck_lock_holder_is_not_blamed(idle):
             never.wait()
 
     def want():
-        time.sleep(0.05)
+        until(lock.locked)
         with lock:
             pass
 
@@ -340,17 +340,17 @@ def test_a_step_behind_a_stuck_lock_holder_is_not_blamed(idle):
     assert incident.chain == ["waiter", "holder"]
 
 
-def test_a_blocked_loop_is_one_incident_that_names_the_runs_it_freezes(watch):
-    dog = watch(stall_after=0.5)
+def test_a_blocked_loop_is_one_incident_that_names_the_runs_it_freezes(simulate):
+    dog = simulate(stall_after=0.5)
 
     async def victim():
         with dog.run("victim"):
             await asyncio.sleep(0.2)
 
     async def blocker():
-        await asyncio.sleep(0.05)
-        with dog.run("blocker"):
-            time.sleep(1.5)
+        dog.advance(0.05)
+        with dog.run("blocker"), ThreadPoolExecutor() as pool:
+            pool.submit(lambda: settle() or dog.advance(3)).result()
 
     async def main():
         await asyncio.gather(victim(), victim(), blocker())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from stallwatch import heartbeat, waiting_for_human, waiting_on
 from stallwatch.cli import main
 from stallwatch.tracking import usual
+from support.idle_time import settle
 
 
 @pytest.fixture
@@ -153,7 +154,7 @@ def test_before_the_ordinary_limit_only_a_model_call_is_made_again_and_once(lear
             while len(tries) < count:
                 dog.look()
                 release.wait(0.01)
-            release.wait(0.05)  # so that it is in its wait
+            settle()  # so that it is in its wait
             dog.advance(seconds, tick=1)
     finally:
         release.set()

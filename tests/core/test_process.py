@@ -15,7 +15,7 @@ def test_an_alert_is_readable_on_stderr_with_no_set_up(tmp_path):
     source = """
         import stallwatch, time
         with stallwatch.Watchdog(stall_after=0.3).run("nightly") as run, run.step("export"):
-            time.sleep(1.5)
+            while not run.cases: time.sleep(0.5)
     """
     done = run_program(tmp_path, source)
     assert 'Stalled: "nightly" has made no progress' in done.stderr
@@ -43,8 +43,9 @@ def test_a_missing_framework_gives_one_line_that_names_the_extra():
 def test_a_thread_that_holds_the_process_is_named(tmp_path):
     source = """
         import stallwatch, threading
-        with stallwatch.Watchdog(stall_after=0.5).run("r"):
-            threading.Thread(target=threading.Event().wait, args=(2,), name="flusher").start()
+        told = threading.Event()
+        with stallwatch.Watchdog(stall_after=0.5, on_incident=lambda _: told.set()).run("r"):
+            threading.Thread(target=told.wait, name="flusher").start()
     """
     first = run_program(tmp_path, source).incidents[0]
     assert first["kind"] == "exit_hang"
@@ -73,8 +74,9 @@ def test_a_forked_child_watches_its_own_runs_and_not_its_parents(tmp_path):
         import multiprocessing, stallwatch, time
         dog = stallwatch.Watchdog(stall_after=0.5, budgets={"parent": 60})
         def child():
-            with dog.run("child"):
-                time.sleep(1.5)
+            with dog.run("child") as run:
+                while not run.cases:
+                    time.sleep(0.1)
         with dog.run("parent"):
             worker = multiprocessing.get_context("fork").Process(target=child)
             worker.start()
@@ -88,13 +90,14 @@ def test_a_forked_child_watches_its_own_runs_and_not_its_parents(tmp_path):
 
 
 def test_a_watchdog_that_nobody_holds_takes_its_threads_with_it():
+    before = set(supervisor.workers)
     for _ in range(20):
         with stallwatch.Watchdog(on_incident=print).run("r"):
             pass
 
     def lanes():
         gc.collect()
-        return sum(worker.name == "on_incident" for worker in supervisor.workers)
+        return sum(worker.name == "on_incident" for worker in set(supervisor.workers) - before)
 
     assert until(lambda: lanes() <= 1)
 

@@ -15,6 +15,7 @@ import pytest
 
 from stallwatch import Recover, StallError, watched
 from support import run_program, until
+from support.idle_time import settle
 
 LIMIT = 0.3
 
@@ -206,7 +207,7 @@ async def test_the_programs_own_cancellation_is_not_turned_into_a_retry(watch):
             await asyncio.Event().wait()
         finally:
             cleaning.set()
-            await asyncio.sleep(1)
+            await asyncio.sleep(60)
 
     task = asyncio.create_task(watched(work, watchdog=dog)())
     await cleaning.wait()
@@ -330,8 +331,16 @@ def test_ctrl_c_and_the_programs_signal_handlers_still_work(watch):
     dog, handled = watch(on_stall="retry"), []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(1))
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    def send():
+        until(lambda: dog.engine.runs)
+        settle()
+        os.kill(os.getpid(), signal.SIGUSR1)
+        until(lambda: handled)
+        settle()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=send).start()
     with pytest.raises(KeyboardInterrupt):
         watched(time.sleep, watchdog=dog)(60)
     signal.signal(signal.SIGUSR1, previous)

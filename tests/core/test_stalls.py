@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import textwrap
 import pytest
 
 import stallwatch
+from stallwatch.detectors import stall
 from support import run_program
 
 
@@ -120,18 +122,26 @@ def test_like_branches_make_one_incident_however_far_apart_they_fall_silent(simu
         assert len(dog.opened) == 1
 
 
+def test_a_step_that_ends_before_its_stack_is_read_is_not_reported(simulate, monkeypatch):
+    dog, read = simulate(stall_after=10), stall._wait_edges
+    with dog.run("r") as run:
+        step = run.step("slow").open()
+        monkeypatch.setattr(stall, "_wait_edges", lambda *given: step.close() or read(*given))
+        dog.advance(11)
+        assert (step.closed, dog.opened) == (True, [])
+
+
 def test_time_spent_suspended_does_not_count(tmp_path):
     source = """
         import os, signal, stallwatch, time
         with stallwatch.Watchdog(stall_after=2).run("r"):
             time.sleep(0.2)
-            print(flush=True)
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(0.7)
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        child.stdout.readline()
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
         with pytest.raises(subprocess.TimeoutExpired):
             child.wait(3)
         child.send_signal(signal.SIGCONT)
@@ -159,8 +169,10 @@ def test_input_is_a_stall_on_a_pipe_but_not_on_a_terminal(tmp_path, terminal, ki
         import os, stallwatch, sys, threading
         ours, theirs = os.openpty() if {terminal} else os.pipe()[::-1]
         sys.stdin = open(theirs)
-        threading.Timer(2.5, os.write, (ours, b"yes\\n")).start()
-        with stallwatch.Watchdog(stall_after=1).run("r"):
+        answer = lambda *_: os.write(ours, b"yes\\n")
+        if {terminal}:
+            threading.Timer(2.5, answer).start()
+        with stallwatch.Watchdog(stall_after=1, on_incident=answer).run("r"):
             assert input() == "yes"
     """
     done = run_program(tmp_path, source)

@@ -55,6 +55,11 @@ def scripted(script, native=True):
     return Scripted(model="scripted", script=script, native=native)
 
 
+def looping(watchdog, script, native=True):
+    """`scripted`, with a look in each lap, or CrewAI's own limit might end the loop first."""
+    return scripted(lambda results: watchdog.look() or script(results), native)
+
+
 def saying(text):
     return scripted(lambda results: text)
 

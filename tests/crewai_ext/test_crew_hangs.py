@@ -23,6 +23,7 @@ from crewai_ext.crews import (
     clerk,
     crew_of,
     has,
+    looping,
     saying,
     scripted,
     task_of,
@@ -380,9 +381,10 @@ def test_a_crew_inside_the_users_own_run_is_aborted_with_it(watch):
 @pytest.mark.parametrize("cache", [False, True])
 @both_protocols
 def test_two_tools_in_turn_are_a_livelock_and_are_stopped(watch, native, cache):
-    llm = scripted(lambda results: [(("read", "seek")[len(results) % 2], {"key": "a"})], native)
+    watchdog = watch(on_stall="abort")
+    llm = looping(watchdog, lambda got: [(("read", "seek")[len(got) % 2], {"key": "a"})], native)
     agent = agent_of(llm, tools=[tool_of(n, str, cache) for n in ("read", "seek")], max_iter=40)
-    incident = stall_of(crew_of(watch(on_stall="abort"), agent, cache=cache).kickoff)
+    incident = stall_of(crew_of(watchdog, agent, cache=cache).kickoff)
     assert (incident.kind, sorted(incident.cycle)) == ("livelock", ["read", "seek"])
 
 
@@ -410,13 +412,14 @@ def test_a_manager_that_delegates_the_same_work_again_and_again_is_a_livelock(wa
     order = {"coworker": "Clerk", "task": "Fetch.", "context": "Now."}
     turns = ["delegate_work_to_coworker", "ask_question_to_coworker"]
     orders = [order, {"coworker": "Clerk", "question": "Sure?", "context": "Now."}]
-    manager = scripted(lambda results: [(turns[len(results) % 2], orders[len(results) % 2])])
+    watchdog = watch(on_stall="abort")
+    manager = looping(watchdog, lambda got: [(turns[len(got) % 2], orders[len(got) % 2])])
     crew = Crew(
         agents=[clerk(str)],
         tasks=[Task(description="Report.", expected_output="A line")],
         process=Process.hierarchical,
         manager_llm=manager,
-        step_callback=StallwatchStepCallback(watch(on_stall="abort")),
+        step_callback=StallwatchStepCallback(watchdog),
     )
     assert stall_of(crew.kickoff).kind == "livelock"
 

@@ -13,6 +13,7 @@ from crewai_ext.crews import Flaky, Wedged, clerk, crew_of, saying
 from pydantic import BaseModel
 
 from stallwatch import Recover, StallError
+from stallwatch.adapter import current
 from stallwatch_crewai import watch as watched
 from support import line_with
 
@@ -191,6 +192,7 @@ def looping(write, done):
 
         @start("again")
         def draft(self):
+            current().run.host.look()  # or CrewAI's own limit might end the loop first
             write(self)
 
         @listen(draft)

@@ -12,6 +12,7 @@ from crewai_ext.crews import KICKOFFS, clerk, crew_of, task_of
 import stallwatch_crewai
 from stallwatch import Run, Step
 from support import PATIENCE
+from support.idle_time import settle
 
 
 class Big:
@@ -38,6 +39,7 @@ def test_a_tools_locals_and_result_die_when_they_would_unwatched(watch, no_colle
 
         def count(key):
             crewai_event_bus.flush(PATIENCE)
+            settle()  # its threads drop an event only after they have reported on it
             return str([each() is not None for each in made])
 
         agents = clerk(fetch, native), clerk(count, role="Next")
@@ -87,6 +89,7 @@ def test_nothing_of_a_finished_run_stays(watch, work):
     def survivors(watchdog):
         made = list(work(watchdog))
         crewai_event_bus.flush(PATIENCE)
+        settle()
         gc.collect()
         return [each() is not None for each in made]
 

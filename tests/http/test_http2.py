@@ -10,6 +10,7 @@ from stallwatch import HttpLimits, StallError
 from stallwatch.http import DeadlineExceeded, protect
 from support import PATIENCE, until
 from support.http_clients import in_thread
+from support.idle_time import settle
 
 pytest.importorskip("h2")
 
@@ -69,7 +70,7 @@ async def get(client, path, step=None):
 async def started(server, path, request):
     task = asyncio.ensure_future(request)
     await asyncio.to_thread(until, lambda: path in server.waiting)
-    await asyncio.sleep(0.05)  # so that it is the one that reads the socket
+    await asyncio.to_thread(settle)  # so that it is the one that reads the socket
     return task
 
 

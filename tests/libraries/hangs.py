@@ -25,6 +25,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import psutil
 
 from support import Clock, Watched, until
+from support.idle_time import settle
 
 CASES = []
 case = CASES.append
@@ -352,6 +353,7 @@ def main(words):
     seen = []
     while len(seen) < 3 or not seen[-3] == seen[-2] == seen[-1]:  # until all have come to rest
         time.sleep(0.3)
+        settle()
         seen.append([dog.engine.dump(run).culprits[0].reason for run in runs])
     dog.advance(11, tick=11)
     for incident in dog.opened:

@@ -132,7 +132,8 @@ def to_blame(scene: Scene, quiet: list[Step]) -> list[Step]:
 
 def _root_causes(scene: Scene, quiet: list[Step], edges: dict[Node, list[Node]]) -> list[Step]:
     causes = {node for group in graph.roots(edges) for node in group}
-    return [step for step in quiet if step in causes and not _has_thawed(scene, step)]
+    blamed = (step for step in quiet if step in causes and not _has_thawed(scene, step))
+    return [step for step in blamed if not step.closed]  # the stacks may be from after its end
 
 
 def _has_thawed(scene: Scene, step: Step) -> bool:
