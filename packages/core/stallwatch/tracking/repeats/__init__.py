@@ -17,16 +17,15 @@ from stallwatch.tracking.repeats.fingerprints import State, fingerprint, unique
 from stallwatch.tracking.repeats.loops import LAPS, Kind, Loop, Shape
 from stallwatch.tracking.repeats.nesting import NESTED_LAPS, note_descent
 from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap
-from stallwatch.tracking.repeats.passages import CHECK_EVERY, Passages
+from stallwatch.tracking.repeats.passages import Passages
 from stallwatch.tracking.repeats.places import place_of
 from stallwatch.tracking.repeats.scopes import (
-    SAMPLE_AFTER,
     Repeats,
     Tracked,
     add_repeat,
     allowance_of,
+    call_of,
     end_loop,
-    given_to,
     let_go,
     may_repeat,
     memory_of,
@@ -43,12 +42,13 @@ _UNCHANGING = (str, int, State)
 
 def note_start(step: Tracked) -> None:
     """For a step with an input. That is read now, since the step may use it up."""
-    if step.kind == "model" or (parent := step.parent) is None:
+    if (kind := step.kind) == "model" or (parent := step.parent) is None:
         return
-    if not isinstance(step.input, _UNCHANGING) and not (scope := parent.repeats or of(parent)).skip:
+    scope = parent.repeats or of(parent)
+    if not scope.skip and not isinstance(step.input, _UNCHANGING):
         # Between an agent's calls, messages are judged as the replies that they were.
-        messages = step.kind == "tool" or scope.since_call >= HOUSEKEEPING
-        scope.opened = step, fingerprint(step.input, messages) or unique()
+        messages = kind == "tool" or scope.since_call >= HOUSEKEEPING
+        scope.opened, scope.opened_with = step, fingerprint(step.input, messages) or unique()
     if step.depth >= NESTED_LAPS:
         note_descent(step)
 
@@ -60,17 +60,21 @@ def note_finish(step: Tracked, parent: Tracked, now: float) -> None:
         end_loop(scope)
     elif step.kind == "model":
         scope.skip = 0
-        note_model(step, scopes_of(step, parent, scope), now)
+        return note_model(step, scopes_of(step, parent, scope), now)
     elif scope.skip:
         scope.skip -= 1
         scope.inside += unique()
     elif step.kind == "tool":
-        note_tool(step, own, scopes_of(step, parent, scope), now)
-    elif scope.since_call < HOUSEKEEPING:
-        _note_between_calls(step, own, scope, now)
-    else:
+        note_tool(step, scopes_of(step, parent, scope), now)
+    elif scope.since_call >= HOUSEKEEPING:
         _note_step(step, own, parent, scope, now)
-    if (opened := scope.opened) is not None and opened[0] is step:
+    else:  # only calls count as repeats here, so the step matters only if it is news
+        scope.since_call += 1
+        if own is not None and own.key and not memory_of(scope).has_seen(own.key):
+            end_loop(scope)
+        elif scope.loop is not None:
+            _note_between_repeats(step, own, scope, scope.loop, now)
+    if scope.opened is step:
         scope.opened = None
 
 
@@ -84,64 +88,49 @@ def _note_step(
     step: Tracked, own: Repeats | None, parent: Tracked, scope: Repeats, now: float
 ) -> None:
     # A step that doesn't say what it works on may well work on something new each time.
-    silent = step.output is None or step.kind == "step"
-    if step.input is None and silent and not (own and own.inside):
+    silent = step.input is None and (step.output is None or step.kind == "step")
+    if silent and not (own and own.inside):
         scope.inside += unique()
-        return _note_news(scope, now)
-    given, memory = given_to(step, scope), scope.memory or memory_of(scope)
-    # With a new input, the result matters only later. A graph's loop can do without that one lap.
-    got = 0 if step.kind != "step" and parent.parent is None else fingerprint(step.output)
-    call, result = hash((step.name, step.agent, given)), hash((got or unique(), step.name))
-    scope.inside += call ^ result
-    if memory.is_new_call(call, result):
-        return _note_news(scope, now)
-    lap = Lap(step.name, step.agent, given, step.input, step.output, now)
-    lap.failed = step.failed
-    if step.kind == "step":
-        repeat = memory.judge(lap, allowance_of(step), False) is REPEAT
-    else:  # a state counts to the letter
-        repeat = lap.was_exact = memory.has_seen(lap.call ^ lap.result)
-    if repeat:
-        note_repeat(parent, scope, step, step, lap, REPEAT)
     else:
-        _note_news(scope, now)
-
-
-def _note_news(scope: Repeats, now: float) -> None:
+        # With a new input, the result matters only later. A graph's loop can do without that lap.
+        got = 0 if step.kind != "step" and parent.parent is None else fingerprint(step.output)
+        call, memory = call_of(step, scope), scope.memory or memory_of(scope)
+        scope.inside += (both := call ^ hash((got or unique(), step.name)))
+        if not memory.has_seen(call):
+            memory.add(both)
+        else:
+            lap = Lap(step.name, call, step.input, step.output, step.failed, now)
+            if step.kind == "step":
+                repeat = memory.judge(lap, allowance_of(step), False) is REPEAT
+            else:  # a state counts to the letter
+                repeat = lap.was_exact = memory.has_seen(call ^ lap.result)
+            if repeat:
+                return note_repeat(parent, scope, step, step, lap, REPEAT)
     if scope.loop is not None:
         end_loop(scope)
-    scope.fresh += 1
-    if scope.fresh > SAMPLE_AFTER:
-        note_pace(scope, now - scope.last_end)
+    note_pace(scope, now)
     scope.last_end = now
 
 
-def _note_between_calls(step: Tracked, own: Repeats | None, scope: Repeats, now: float) -> None:
-    """Only calls count as repeats here, so the step matters only if it is news."""
-    scope.since_call += 1
+def _note_between_repeats(
+    step: Tracked, own: Repeats | None, scope: Repeats, loop: Loop, now: float
+) -> None:
+    """A step between an agent's repeated calls is housekeeping, unless it has news of its own."""
     memory = memory_of(scope)
-    if own is not None and own.key and not memory.has_seen(own.key):
-        return end_loop(scope)
-    if (loop := scope.loop) is None:
-        return
     has_calls = own is not None and own.since_call < inf
     is_agent = own is not None and own.has_model and own.unanswered is False
     if is_agent and isinstance(step.input, State) and not loop.reruns:
         loop.reruns, loop.members = True, {}  # so the state is no housekeeping, but drives the loop
     if step.kind == "step" and type(step.output) is str and not has_calls:  # a message
-        lap = Lap(step.name, step.agent, given_to(step, scope), step.input, step.output, now)
+        lap = Lap(step.name, call_of(step, scope), step.input, step.output, False, now)
         if memory.judge(lap, allowance_of(step), True) is NEWS:
             end_loop(scope)
     elif loop.shape is not Shape.TOOL_CALLS or loop.reruns:
         # Messages have been judged as replies, and a state's prose is what the models wrote.
         prose = not loop.has_model or not isinstance(step.input, State)
-        opened = scope.opened
-        parts = (
-            step.name,
-            step.agent,
-            opened[1] if prose and opened and opened[0] is step else None,
-        )
-        each = fingerprint((parts, step.input, step.output), messages=False, prose=prose)
+        given = scope.opened_with if prose and scope.opened is step else None
+        parts = step.name, step.agent, given, step.input, step.output
+        each = fingerprint(parts, messages=False, prose=prose)
         if each is None or step.input is None or not memory.has_seen(each):
             end_loop(scope)
         else:
@@ -162,7 +151,7 @@ def note_text(step: Tracked, text: str, now: float) -> bool:
     if (passages := own.passages) is None:
         passages = own.passages = Passages()
     passages.fresh += text
-    if len(passages.fresh) >= CHECK_EVERY:
+    if len(passages.fresh) >= passages.check_at:
         laps, loop = passages.check(), own.in_stream
         if laps:
             if loop is None:
@@ -181,7 +170,7 @@ def note_text(step: Tracked, text: str, now: float) -> bool:
 def note_blank(step: Tracked, text: str) -> None:
     """Blanks show what is a list or code."""
     passages = step.repeats and step.repeats.passages
-    if passages and len(passages.fresh) < CHECK_EVERY:
+    if passages and len(passages.fresh) < passages.check_at:
         passages.fresh += text
 
 
@@ -196,9 +185,11 @@ def note_progress(step: Tracked) -> None:
 
 
 def note_tokens(step: Tracked, tokens: int) -> None:
-    for each in step.lineage():
+    each = step.parent
+    while each is not None:
         if each.repeats is not None and (loop := each.repeats.loop) is not None:
             loop.tokens += tokens
+        each = each.parent
 
 
 @contextmanager

@@ -16,19 +16,20 @@ from typing import Any
 from stallwatch.tracking.repeats import prompts
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
-from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap
+from stallwatch.tracking.repeats.news import MAX_FINGERPRINTS, NEWS, REPEAT, Lap, Memory
 from stallwatch.tracking.repeats.scopes import (
     Repeats,
     Tracked,
     allowance_of,
+    call_of,
     end_loop,
-    given_to,
     memory_of,
     note_child,
     note_pace,
     note_repeat,
     of,
 )
+from stallwatch.tracking.repeats.sketches import SHORT
 
 MAX_SCOPES = 8  # around one call
 MAX_STALE = 1000
@@ -50,9 +51,18 @@ def scopes_of(step: Tracked, parent: Tracked, nearest: Repeats) -> Scopes:
     return found
 
 
-def note_tool(step: Tracked, own: Repeats | None, scopes: Scopes, now: float) -> None:
-    nearest, asked = scopes[0][1], False
+def note_tool(step: Tracked, scopes: Scopes, now: float) -> None:
+    """Until the run has earned a sketch, a new call is news, and a long result is not even read."""
+    nearest, asked, output = scopes[0][1], False, step.output
+    call = call_of(step, nearest)
+    is_short = output is None or (type(output) is str and len(output) <= SHORT)
+    result = hash((hash((output,)), step.name)) if is_short else 0  # as a `Lap` has it
+    allowance = scopes[-1][1].allowance or allowance_of(step)
+    in_doubt = now >= allowance.free_at
     for _, scope, child in scopes:
+        seen = scope.memory
+        if scope.loop is not None or (seen is not None and (call in seen or result in seen)):
+            in_doubt = True
         if child is not None:
             scope.unanswered = False
             if scope.asked:
@@ -60,22 +70,30 @@ def note_tool(step: Tracked, own: Repeats | None, scopes: Scopes, now: float) ->
                 asked = True
             elif scope.has_model and step.origin is not None and step.origin.answers_model:
                 asked = True  # as a block of code in a reply is
-    silent = step.input is None and step.output is None and not asked and not (own and own.inside)
-    given = unique() if silent else given_to(step, nearest)
-    lap = Lap(step.name, step.agent, given, step.input, step.output, now)
-    lap.asked, lap.failed = asked, step.failed
-    last_end = nearest.last_end
-    _judge(step, lap, scopes)
-    if not asked and nearest.loop is None:
-        nearest.fresh += 1
-        note_pace(nearest, now - last_end)
+    if not asked:
+        note_pace(nearest, now)
+        if step.input is None and output is None and not (step.repeats and step.repeats.inside):
+            call = unique()  # it doesn't say what it works on
+    if in_doubt:
+        lap = Lap(step.name, call, step.input, output, step.failed, now)
+        lap.asked = asked
+        return _judge(step, lap, scopes)
+    for _, scope, child in scopes:
+        if (seen := scope.memory) is None or len(seen) > MAX_FINGERPRINTS:
+            seen = scope.memory = Memory()
+        seen.update((call, result, call ^ result) if is_short else (call,))
+        scope.since_call = 0
+        if child is step:
+            scope.last_end = now
+        elif child is not None:
+            note_child(scope, child, step, now)
 
 
 def _judge(step: Tracked, lap: Lap, scopes: Scopes) -> None:
-    allowance = scopes[-1][1].allowance or allowance_of(step)
+    allowance = allowance_of(step)
     for around, scope, child in scopes:
         loop, scope.since_call = scope.loop, 0
-        verdict = (scope.memory or memory_of(scope)).judge(lap, allowance, loop is not None)
+        verdict = memory_of(scope).judge(lap, allowance, loop is not None)
         if child is None:
             if verdict is NEWS:
                 end_loop(scope)
@@ -95,31 +113,31 @@ def _is_idle_thought(lap: Lap, loop: Loop) -> bool:
 
 def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
     prompt, reply, unanswered = step.input, step.output, None
+    asks = not step.failed and (reply is None or (type(reply) is str and prompts.is_action(reply)))
     for _, scope, child in scopes:
-        scope.has_model |= child is not None
         if (loop := scope.loop) is not None:
             loop.model_calls += 1
             loop.model_time += now - step.started
-        if unanswered is None and child is not None:
-            unanswered = scope.unanswered
+        if child is not None:
+            scope.has_model = True
+            if unanswered is None:
+                unanswered = scope.unanswered
+            if asks:
+                scope.asked, scope.unanswered = prompts.MAX_CALLS, True
     continues = unanswered is not None and prompt is not None and prompts.ends_in_result(prompt)
     if continues and unanswered and not step.failed:
         _note_unseen_call(step, scopes, now)
-    asks = not step.failed and (reply is None or (type(reply) is str and prompts.is_action(reply)))
-    if asks:
-        # The common case is quick: nothing has come after the tools' results.
-        shown = None if continues or prompt is None else _shown(step, unanswered)
+    if not asks:
+        _note_reply(step, scopes, unanswered, now)
+        for _, scope, child in scopes if not step.failed else ():
+            if child is not None:  # plain steps don't tell a reply from words around a tool call
+                scope.asked = prompts.MAX_CALLS * continues
+                scope.unanswered = scope.unanswered and False
+    elif not continues and prompt is not None:  # something has come after the tools' results
+        shown = _shown(step, unanswered)
         for _, scope, child in scopes:
-            if child is not None:
-                if shown is not None and not memory_of(scope).has_seen(shown):
-                    end_loop(scope)
-                scope.asked, scope.unanswered, scope.turn_counted = prompts.MAX_CALLS, True, False
-        return
-    _note_reply(step, scopes, unanswered, now)
-    for _, scope, child in scopes if not step.failed else ():
-        if child is not None:  # plain steps don't tell a reply from words around a tool call
-            scope.asked, scope.turn_counted = prompts.MAX_CALLS * continues, False
-            scope.unanswered = scope.unanswered and False
+            if child is not None and not memory_of(scope).has_seen(shown):
+                end_loop(scope)
 
 
 def _shown(step: Tracked, unanswered: bool | None) -> int:
@@ -134,17 +152,18 @@ def _note_unseen_call(step: Tracked, scopes: Scopes, now: float) -> None:
     prompt. Its name is the model's output there, and so private."""
     prompt: Any = step.input
     asked, result = prompts.last_call(prompt)
-    lap = Lap("unknown tool", step.agent, fingerprint(asked) or unique(), asked, result, now)
+    call = hash((step.agent, fingerprint(asked) or unique()))
+    lap = Lap("unknown tool", call, asked, result, False, now)
     lap.asked = True
     _judge(step, lap, scopes)
 
 
 def _note_reply(step: Tracked, scopes: Scopes, unanswered: bool | None, now: float) -> None:
-    lap = Lap(step.name, step.agent, 0, None, step.output, now)
-    lap.reply, lap.failed = True, step.failed
+    lap = Lap(step.name, hash((step.name, step.agent)), None, step.output, step.failed, now)
+    lap.reply = True
     run, allowance, shown = of(step.run), allowance_of(step), None
     for around, scope, child in scopes:
-        loop, memory, scope.since_call = scope.loop, scope.memory or memory_of(scope), 0
+        loop, memory, scope.since_call = scope.loop, memory_of(scope), 0
         repeat = memory.judge(lap, allowance, loop is not None) is REPEAT
         if repeat and child is not None:
             if run.stale is None or len(run.stale) > MAX_STALE:

@@ -18,6 +18,7 @@ from uuid import UUID
 
 MAX_PARTS = 400
 MAX_TEXT = 64_000
+FLAT, FLAT_TEXT = 16, MAX_TEXT // 16
 HISTORY_KEYS = ("messages", "history", "conversation", "transcript")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -53,9 +54,17 @@ class State:
         self.value = value
 
 
-def fingerprint(value: object, messages: bool = True, prose: bool = True) -> int | None:
+def fingerprint(value: Any, messages: bool = True, prose: bool = True) -> int | None:
     """A hash of all that is in a value, but for chat `messages` or `prose` if those are off."""
-    if type(value) in SCALARS or (type(value) is str and prose and len(value) <= MAX_TEXT):
+    kind = type(value)
+    if kind is dict or kind is list:  # the short way for a flat one, as most arguments are
+        if len(value) <= FLAT and prose and messages:
+            for part in value.values() if kind is dict else value:
+                if type(part) not in SCALARS and (type(part) is not str or len(part) > FLAT_TEXT):
+                    break
+            else:
+                return hash((kind, *value.items()) if kind is dict else (kind, *value))
+    elif kind in SCALARS or (kind is str and prose and len(value) <= MAX_TEXT):
         return hash((value,))
     parts: list[Any] = [value]  # the work list, in which each container gives way to its shape
     text, index = 0, -1
@@ -103,7 +112,7 @@ def is_message(value: Any) -> bool:
     kind = type(value)
     if kind is dict:
         return "content" in value and type(role := value.get("role")) is str and role in ROLES
-    return kind is not str and kind not in SCALARS and reducer_of(kind) in _messages
+    return (_resolved.get(kind) or reducer_of(kind)) in _messages
 
 
 def _without_histories(state: State) -> object:

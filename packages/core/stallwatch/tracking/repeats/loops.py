@@ -63,6 +63,7 @@ class Loop:
         self.model_time = 0.0
         self.replies = 0  # that have come between its repeats, since the last
         self.batch: object = None
+        self.counted_turn = -1  # `model_calls` at the last tool call that counted
         self.due_at = inf  # the count at which patience ran out
         self.told_at = inf  # the count at which the model was told
         self.ended = False

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
-from math import inf
 
 from stallwatch.model.lazy import lazy
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
@@ -24,6 +23,7 @@ from stallwatch.tracking.repeats.sketches import (
     Sketch,
     is_courtesy,
     outcome_of,
+    sketch_ends,
     sketch_input,
     sketch_result,
     text_of,
@@ -34,8 +34,10 @@ MAX_WORDS = 8192
 NEW_WORDS, NEW_PAIRS = 0.05, 0.3  # the shares that a near-equal result may have
 NEW_AT_THE_ENDS = 0.8
 GROWTH = 8  # characters; ids and times vary in length by less
-# In characters: what a run earns, what a sketch costs besides its text, and what can be saved up.
-PER_SECOND, PER_LAP, PER_SKETCH, MOST_SAVED = 50_000, 16, 100, 4 * WINDOW
+# In characters: what a run earns in a second, and what a sketch costs besides its text.
+PER_SECOND, PER_SKETCH = 50_000, 100
+HEAD_START, MOST_SAVED = 0.012, 0.5  # seconds of earnings; a run begins with two sketches
+SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
 # What such a tool answers is a receipt, however long: often the whole record that it has made.
 _WRITES = re.compile(r"(?i)(?<![a-z])(?:create|add(?!r)|insert|upsert|update|save|write|send)")
@@ -55,18 +57,15 @@ NEWS, REPEAT, FRUITLESS = Verdict
 class Allowance:
     """How much text a run may still sketch, which keeps that to at most 1% of its time."""
 
-    SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
-
     spare = SPARE
-    _left = 2.5 * SHORT
-    _at = inf
+
+    def __init__(self, started: float) -> None:
+        self.free_at = started - HEAD_START  # from when it can pay for a short text
 
     def grants(self, size: int, now: float, suspect: bool) -> bool:
-        left = self._left + PER_LAP + ((now - self._at) * PER_SECOND if now > self._at else 0.0)
-        cost = PER_SKETCH + (size if size < WINDOW else WINDOW)
-        self._left, self._at = left, now
-        if left >= cost:
-            self._left = min(left, MOST_SAVED) - cost
+        size = min(size, WINDOW)
+        if now >= self.free_at + (size - SHORT) / PER_SECOND:
+            self.free_at = max(self.free_at, now - MOST_SAVED) + (PER_SKETCH + size) / PER_SECOND
             return True
         if suspect and self.spare:
             self.spare -= 1
@@ -77,20 +76,20 @@ class Allowance:
 class Lap:
     """A finished step, for as long as it is being judged. Scopes keep only its hashes."""
 
+    asked = False  # a tool call that a model asked for
+    reply = False  # a model's answer, which is judged by its text alone
+    was_exact = False  # a repeat to the letter, in the scope that judged it last
+    _paid = 0
+
     def __init__(
-        self, name: str, agent: str | None, given: int, input: object, output: object, now: float
+        self, name: str, call: int, input: object, output: object, failed: bool, now: float
     ) -> None:
-        self.name, self.agent, self.now = name, agent, now
+        self.name, self.call, self.failed, self.now = name, call, failed, now
         self.input, self.output = input, output
-        self.failed = False
-        self.asked = False  # a tool call that a model asked for
-        self.reply = False  # a model's answer, which is judged by its text alone
-        self.was_exact = False  # a repeat to the letter, in the scope that judged it last
-        self._paid = 0
         got = fingerprint(output)
         self.exact = got is not None
         self.got = got or unique()
-        self.call, self.result = hash((name, agent, given)), hash((self.got, name))
+        self.result = hash((self.got, name))
 
     def can_sketch(self, allowance: Allowance, size: int, suspect: bool) -> bool:
         """Whether so much of it may be read. A lap pays once, however many scopes ask."""
@@ -112,9 +111,8 @@ class Lap:
         return sketch_input(self.input)
 
     @lazy
-    def ends_sketch(self) -> Sketch:
-        text = self.text or ""
-        return sketch_result(f"{text[: SHORT // 2]} {text[-SHORT // 2 :]}", _NO_WORDS)
+    def ends(self) -> frozenset[int]:
+        return sketch_ends(self.text or "")
 
     @lazy
     def result_sketch(self) -> Sketch | None:
@@ -122,45 +120,35 @@ class Lap:
         return None if self.text is None else sketch_result(self.text, echoed)
 
 
-class Memory:
-    """What one scope has seen. Threads may share it: a race costs one lap at most."""
+class Memory(set[int]):
+    """The fingerprints that one scope has seen. Threads may share it: a race costs one lap."""
 
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._longest: dict[int, int] = {}  # by call
-        self._words: dict[tuple[str, str], set[int]] = {}  # by name, and what they were in
-        self._size = 0
+    _size = 0
+
+    @lazy
+    def _longest(self) -> dict[int, int]:
+        """The length of the longest result of each call."""
+        return {}
+
+    @lazy
+    def _words(self) -> dict[tuple[str, str], set[int]]:
+        """By the step's name, and what they were in."""
+        return {}
 
     def has_seen(self, each: int) -> bool:
         """Whether it has seen this fingerprint. It has from now on."""
-        seen = self._seen
-        if each in seen:
+        if each in self:
             return True
-        if len(seen) > MAX_FINGERPRINTS:
-            seen.clear()
-        seen.add(each)
+        if len(self) > MAX_FINGERPRINTS:
+            self.clear()
+        self.add(each)
         return False
 
-    def is_new_call(self, call: int, result: int) -> bool:
-        """The short way to judge what code has done. If it is not new, nothing has been learnt."""
-        seen = self._seen
-        if call in seen:
-            return False
-        if len(seen) > MAX_FINGERPRINTS:
-            seen.clear()
-        seen.add(call)
-        seen.add(call ^ result)
-        return True
-
     def judge(self, lap: Lap, allowance: Allowance, looping: bool) -> Verdict:
-        seen = self._seen
-        lap.was_exact = (both := lap.call ^ lap.result) in seen
+        lap.was_exact = self.has_seen(lap.call ^ lap.result)
         if lap.was_exact:
             return REPEAT
-        same_call, same_result = lap.call in seen, lap.result in seen
-        if len(seen) > MAX_FINGERPRINTS:
-            seen.clear()
-        seen.update((both, lap.call, lap.result))
+        same_call, same_result = self.has_seen(lap.call), self.has_seen(lap.result)
         if not same_call and not lap.asked and not lap.reply:
             return NEWS
         if lap.reply and type(lap.output) is str and is_courtesy(lap.output):
@@ -200,8 +188,8 @@ class Memory:
     def _knows_result(self, lap: Lap, allowance: Allowance, suspect: bool) -> bool:
         if lap.text is None:
             return False
-        if len(lap.text) > SHORT:  # most long results show at their ends that they are new
-            is_new = self._learn((lap.name, "ends"), lap.ends_sketch.pairs) > NEW_AT_THE_ENDS
+        if len(lap.text) > SHORT:
+            is_new = self._learn((lap.name, "ends"), lap.ends) > NEW_AT_THE_ENDS
             if is_new or not lap.can_sketch(allowance, len(lap.text), suspect):
                 return False
         if (sketch := lap.result_sketch) is None:
@@ -226,7 +214,8 @@ class Memory:
     def _learn(self, key: tuple[str, str], words: frozenset[int]) -> float:
         """The share of these words that is new."""
         if self._size > MAX_WORDS:
-            self._words, self._size = {}, 0
+            self._words.clear()
+            self._size = 0
         known = self._words.setdefault(key, set())
         new = words - known
         known |= new

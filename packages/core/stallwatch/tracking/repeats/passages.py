@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 TAIL = 6000  # so the longest passage that is noticed has 2,000 characters
-CHECK_EVERY = 64
+CHECK_EVERY = 64  # characters; up to eight times as many in a long text that doesn't repeat
 PROBE = 24
 MIN_SPAN = 200  # a short phrase has to fill this much: "very very very" is fine
 SHORT_LINE = 30
@@ -16,10 +16,11 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 class Passages:
-    __slots__ = ("_fenced", "_repeated", "_tail", "fresh", "is_prose")
+    __slots__ = ("_fenced", "_repeated", "_tail", "check_at", "fresh", "is_prose")
 
     def __init__(self) -> None:
-        self.fresh = ""  # the owner adds to it, and calls `check` from CHECK_EVERY characters on
+        self.fresh = ""  # the owner adds to it, and calls `check` from `check_at` characters on
+        self.check_at = CHECK_EVERY
         self.is_prose = False
         self._tail = ""
         self._fenced = False
@@ -33,8 +34,9 @@ class Passages:
         self._fenced ^= whole.count("```") % 2 == 1
         self._tail = tail = (self._tail + whole[-TAIL:])[-TAIL:]
         if not (period := _period(tail)):
-            self._repeated = 0
+            self._repeated, self.check_at = 0, max(CHECK_EVERY, len(tail) // 12)
             return 0
+        self.check_at = CHECK_EVERY
         lap = tail[-period:]
         self.is_prose = not (
             self._fenced
@@ -42,7 +44,7 @@ class Passages:
             or lap.count("\n") * SHORT_LINE > period
             or _NOT_PROSE.search(lap * 2)
         )
-        self._repeated += len(whole)
+        self._repeated += len(whole) if self._repeated else CHECK_EVERY
         return 3 + 3 * self._repeated // max(3 * period, MIN_SPAN)
 
 

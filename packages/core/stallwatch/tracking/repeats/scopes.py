@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
-from stallwatch.tracking.repeats.news import FRUITLESS, Allowance, Lap, Memory, Verdict
+from stallwatch.tracking.repeats.news import FRUITLESS, SPARE, Allowance, Lap, Memory, Verdict
 from stallwatch.tracking.repeats.passages import Passages
 from stallwatch.tracking.repeats.places import place_of
 from stallwatch.tracking.repeats.sketches import Outcome
@@ -40,9 +40,8 @@ class Repeats:
 
     # The step as a scope.
     memory: Memory | None = None
-    opened: tuple[object, int] | None = (
-        None  # its latest child, and that child's input at the start
-    )
+    opened: object = None  # its latest child to start
+    opened_with = 0  # the fingerprint of that child's input, at the start
     loop: Loop | None = None
     nested: Loop | None = None
     last_end = -inf  # of what was last judged in it
@@ -50,7 +49,7 @@ class Repeats:
     fresh = skip = fanning = 0
     asked = 0  # how many more tool calls pass for ones that a model asked for
     unanswered: bool | None = None  # no tool has run since a model asked; None if none ever has
-    has_model = turn_counted = False
+    has_model = False
 
     # The step as a run.
     loops: dict[Loop, None] | None = None  # those that go on, or that ran out of patience
@@ -98,23 +97,22 @@ def memory_of(scope: Repeats) -> Memory:
 def allowance_of(step: Tracked) -> Allowance:
     run = step.run.repeats or of(step.run)
     if (allowance := run.allowance) is None:
-        allowance = run.allowance = Allowance()
+        allowance = run.allowance = Allowance(step.run.started)
     return allowance
 
 
-def given_to(step: Tracked, scope: Repeats) -> int:
-    """The fingerprint of what a step has worked on. `scope` is its parent's."""
-    if (opened := scope.opened) is not None and opened[0] is step:
-        given = opened[1]
-    else:
-        given = fingerprint(step.input) or unique()
-    if (own := step.repeats) is None:
-        return given
-    return given + own.key + (own.inside if own.since_call == inf else 0)
+def call_of(step: Tracked, scope: Repeats) -> int:
+    """The fingerprint of a step and of what it has worked on. `scope` is its parent's."""
+    given = scope.opened_with if scope.opened is step else fingerprint(step.input) or unique()
+    if (own := step.repeats) is not None:
+        given += own.key + (own.inside if own.since_call == inf else 0)
+    return hash((step.name, step.agent, given))
 
 
-def note_pace(scope: Repeats, elapsed: float) -> None:
-    if scope.fresh > SAMPLE_AFTER and elapsed < FAST * (SKIP + 1):
+def note_pace(scope: Repeats, now: float) -> None:
+    """Code has done something new."""
+    scope.fresh += 1
+    if scope.fresh > SAMPLE_AFTER and now - scope.last_end < FAST * (SKIP + 1):
         scope.skip = SKIP
 
 
@@ -137,7 +135,8 @@ def note_repeat(
     counts, scope.fresh = note_child(scope, child, step, now), 0
     shape = Shape.TOOL_CALLS if lap.asked else Shape.REPLIES if lap.reply else Shape.STEPS
     if lap.asked and child is step:
-        counts = not scope.turn_counted  # the calls that one reply asks for are one lap
+        # The calls that one reply asks for are one lap.
+        counts = loop is None or loop.model_calls > loop.counted_turn
     elif loop is not None and child.batch is not None and child.batch == loop.batch:
         counts = False
     if loop is None or (lap.asked and loop.shape is not shape):
@@ -147,12 +146,14 @@ def note_repeat(
         loop = scope.loop = Loop(around, shape, since, now)
     kind = _kind(step, lap, verdict)
     # A second pass over the same items is no loop, unless they fail.
-    loop.include(lap.call if lap.was_exact and kind is Kind.SAME else hash((lap.name, lap.agent)))
+    loop.include(lap.call if lap.was_exact and kind is Kind.SAME else hash((lap.name, step.agent)))
     by_tool = lap.asked and not loop.reruns
     note_member(loop, (step.agent, lap.name) if by_tool else (child.agent, child.name), step)
     if not counts:
         return
-    scope.turn_counted, loop.batch = scope.turn_counted or lap.asked, child.batch
+    loop.batch = child.batch
+    if lap.asked:
+        loop.counted_turn = loop.model_calls
     if child is not step:
         of(child).countable = False
     if lap.reply:
@@ -192,7 +193,7 @@ def add_repeat(loop: Loop, kind: Kind, now: float) -> None:
     whole = of(run)
     whole.latest = loop
     if whole.allowance is not None:
-        whole.allowance.spare = Allowance.SPARE
+        whole.allowance.spare = SPARE
     if (loops := whole.loops) is None:
         loops = whole.loops = {}
     if loop not in loops:

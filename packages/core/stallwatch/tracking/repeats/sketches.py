@@ -18,9 +18,11 @@ WINDOW = 6000  # characters that are read
 MAX_ITEMS = 60  # of one list or table
 MAX_VALUES = 1000
 SHORT = 400  # up to this length, a result can be a receipt, a status or an error
+ENDS = 160
 FEW_WORDS = 8
 
 _TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
+_LETTERS = re.compile(r"[^\W\d]+")
 _SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
 _COURTESY = re.compile(
     r"thank|welcome|pleasure|glad|happy|appreciate|bye|cheers|take care|have a|let me know"
@@ -128,6 +130,11 @@ def text_of(value: object) -> str | None:
     values = _values(value, keys=True)
     # A key stays on its value's line, since it tells an id or a time from a count.
     return None if values is None else _excerpt("\n".join(values).replace(":\n", ": "))
+
+
+def sketch_ends(text: str) -> frozenset[int]:
+    """The pairs of words at both ends, where most long results show that they are new."""
+    return frozenset(map(hash, pairwise(_LETTERS.findall(f"{text[:ENDS]} {text[-ENDS:]}"))))
 
 
 def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
