@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stallwatch import Recover, StallError, watched
+from stallwatch import Recover, StallError, waiting_for_human, watched
 from stallwatch.cpython.abandoning import abandoned_count
 from support import PATIENCE, run_program, until
 from support.postgres import postgres  # noqa: F401
@@ -280,6 +280,47 @@ def test_a_pool_that_is_shutting_down_finishes_the_jobs_behind_an_abandoned_one(
             pool.submit(watched(lock.acquire, watchdog=dog))
             pool.submit(lambda: (time.sleep(0.2), done.append(1)))
         assert done == [1]
+
+
+SERVERS = {
+    "on its stdin": "print(flush=True); input()",
+    "on a port": "s = socket.create_server(('127.0.0.1', 0)); print(flush=True); s.accept()",
+}
+
+
+@pytest.mark.parametrize("takes_requests", SERVERS)
+@pytest.mark.parametrize("reads", ["its file", "a descriptor"])
+def test_a_server_that_the_stuck_step_has_started_is_not_killed(watch, takes_requests, reads):
+    dog, started = watch(stall_after=LIMIT, on_stall="abort"), []
+
+    def ask():
+        stdin = subprocess.PIPE if takes_requests == "on its stdin" else subprocess.DEVNULL
+        command = [sys.executable, "-uc", f"import socket; {SERVERS[takes_requests]}"]
+        with waiting_for_human():  # however long it takes to start
+            started.append(child := subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE))
+            child.stdout.readline()
+        return child.stdout.readline() if reads == "its file" else os.read(child.stdout.fileno(), 1)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(StallError):
+        pool.submit(watched(ask, watchdog=dog)).result()
+    with started[0] as child:
+        child.terminate()
+        assert child.wait() == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("waits_for", ["a reply", "its end"])
+async def test_a_tasks_new_server_is_killed_only_if_the_task_waits_for_its_end(watch, waits_for):
+    started = []
+
+    async def ask():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started.append(child := await asyncio.create_subprocess_exec("cat", **pipes))
+        await (child.stdout.readline() if waits_for == "a reply" else child.wait())
+
+    with pytest.raises(StallError):
+        await watched(ask, watchdog=watch(stall_after=LIMIT, on_stall="abort"))()
+    started[0].stdin.close()
+    assert await started[0].wait() == (0 if waits_for == "a reply" else -signal.SIGKILL)
 
 
 async def test_a_child_that_is_older_than_the_step_is_not_killed(watch):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import _socket
 import os
 import socket
+import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -27,8 +29,7 @@ def waker(step: Step, block: Block) -> Wake | None:
     if block.reason is Reason.IDLE_LOOP:
         return partial(block.subject.call_soon_threadsafe, int)
     if block.reason in (Reason.CHILD, Reason.CHILD_OUTPUT):
-        is_own = block.pids and all(_is_own_child(step, pid) for pid in block.pids)
-        return partial(_kill_trees, block.pids) if is_own else None
+        return partial(_kill_trees, block.pids) if _may_kill(step, block) else None
     if block.reason is Reason.CONNECT and block.socket and _is_connecting(block.socket):
         return partial(_shut, block.socket)
     if block.reason is not Reason.SOCKET:
@@ -75,17 +76,46 @@ def _shut_descriptor(descriptor: int) -> None:
         _shut(copy)
 
 
+def _tree_of(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [root := psutil.Process(pid), *root.children(recursive=True)]
+    return []
+
+
 def _kill_trees(pids: Iterable[int]) -> None:
-    for pid in pids:
+    for each in [each for pid in pids for each in _tree_of(pid)]:
         with suppress(psutil.Error):
-            root = psutil.Process(pid)
-            for each in [root, *root.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    each.kill()
+            each.kill()
 
 
-def _is_own_child(step: Step, pid: int) -> bool:
-    """One that is older than the step may be a server that other steps use."""
+def _may_kill(step: Step, block: Block) -> bool:
+    """A child that is older than the step may be a server that other steps use. So may a new one
+    that takes requests, unless the step waits for it to end."""
+    if not block.pids or not all(_is_newer(step, pid) for pid in block.pids):
+        return False
+    if block.reason is Reason.CHILD and not block.on_pipe:
+        return True
+    requests = getattr(block.subject, "stdin", None)
+    return (requests is None or requests.closed) and not any(map(_takes_requests, block.pids))
+
+
+def _takes_requests(pid: int) -> bool:
+    """Whether it reads a pipe that we can still write to, or it or a child of its own listens."""
+    with suppress(OSError):
+        given = os.readlink(f"/proc/{pid}/fd/0")
+        for ours in Path("/proc/self/fd").iterdir() if given.startswith("pipe:") else ():
+            with suppress(OSError):
+                if os.readlink(ours) == given and ours.lstat().st_mode & stat.S_IWUSR:
+                    return True
+    for each in _tree_of(pid):
+        with suppress(psutil.Error, OSError):
+            inet, local = each.net_connections(), each.net_connections("unix")
+            if any(c.status == psutil.CONN_LISTEN for c in inet) or any(c.laddr for c in local):
+                return True
+    return False
+
+
+def _is_newer(step: Step, pid: int) -> bool:
     with suppress(psutil.Error):
         started = psutil.Process(pid).create_time()
         if hasattr(time, "CLOCK_BOOTTIME"):  # the time of boot is known only to the second

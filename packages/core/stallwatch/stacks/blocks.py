@@ -92,6 +92,7 @@ class Block:
     socket: Socket | None = None
     descriptor: int | None = None  # of a socket that C code has opened
     pids: Sequence[int] = ()  # the children, and whoever else holds their output open
+    on_pipe: bool = False  # it reads from a child or writes to one, and doesn't wait for its end
 
     @property
     def kind(self) -> str:

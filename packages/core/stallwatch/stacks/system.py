@@ -102,6 +102,7 @@ class System:
             elif call == "transfer" and stat.S_ISFIFO(os.fstat(first).st_mode):
                 block.pids = [pid for pid in self._writers_to(first) if pid in self._descendants]
                 block.reason, block.timeout = Reason.CHILD if block.pids else Reason.PIPE, None
+                block.on_pipe = True
 
     def _add_children(self, block: Block) -> None:
         if (child := block.subject) is not None:

@@ -71,7 +71,8 @@ def _library(tail: list[FrameType]) -> Block | None:
         if module_of(frame) in ("asyncio.subprocess", "asyncio.streams"):
             child = inside.child_behind(local(frame, "self"))
             if type(child).__name__ == "Popen":
-                return Block(Reason.CHILD, None, child)
+                on_pipe = module_of(frame) == "asyncio.streams"
+                return Block(Reason.CHILD, None, child, on_pipe=on_pipe)
     if any(each.startswith(_ON_SOCKET) for each in names):
         return socket_block(socket_near(tail))
     for frame, each in zip(last, names, strict=True):

@@ -200,7 +200,7 @@ def _call(site: Site, frame: FrameType) -> Block:
     if sock := socket_of(owner):
         return socket_block(sock)
     if child := _child_behind([*site.owners, *site.arguments], frame):
-        return Block(Reason.CHILD, None, child)
+        return Block(Reason.CHILD, None, child, on_pipe=True)
     return Block(Reason.CALL, call=name) if name else Block()
 
 
