@@ -96,6 +96,29 @@ def long_chains():
 
 
 @figures
+def ring_of_threads(count=1000):
+    found, locks = threading.Event(), [threading.Lock() for _ in range(count)]
+    watchdog = stallwatch.Watchdog(on_incident=lambda _: found.set())
+    ready = threading.Barrier(count + 1)
+
+    def work(mine, other):
+        with mine:
+            ready.wait()
+            with other:
+                pass
+
+    with watchdog.run("ring") as run:
+        for number in range(count):
+            step, pair = run.step(f"link{number}"), (locks[number], locks[number - 1])
+            threading.Thread(target=step.call, args=(work, *pair), daemon=True).start()
+        ready.wait()
+        closed = time.monotonic()
+        found.wait(60)
+        delay = time.monotonic() - closed
+        yield f"a ring of {count:,} threads: reported {delay:.2f} s after it closed"
+
+
+@figures
 def dumps(count=1000):
     watchdog = stallwatch.Watchdog(clock=time.monotonic)
 

@@ -104,6 +104,20 @@ async def tree():
 
 
 @shape
+async def declared():
+    """a chain of 5,000 declared waits that keep changing"""
+    from stallwatch import waiting_on
+
+    async def link(number):
+        while True:
+            with waiting_on(f"link{number + 1}"):
+                await asyncio.sleep(1 + number * 7919 % 100 / 50)
+
+    with dog.run("r") as run:
+        await asyncio.gather(*(run.step(f"link{n}").acall(link, n) for n in range(5000)))
+
+
+@shape
 async def pool():
     """10,000 jobs queued in a pool of 32"""
     loop, workers = asyncio.get_running_loop(), ThreadPoolExecutor(32)

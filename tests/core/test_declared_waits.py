@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import stallwatch
+from stallwatch.detectors.deadlock import closing_a_ring
 from stallwatch.tracking.steps import Wait
 
 
@@ -35,6 +36,22 @@ def test_a_cycle_is_reported_with_its_chain_once_it_has_stood(simulate):
         closing.__exit__()
         dog.advance(0.1)
         assert [each.id for each in dog.resolved] == [incident.id]
+
+
+def test_a_ring_is_reported_at_once_while_routine_looks_are_put_off(simulate, monkeypatch):
+    dog = simulate()
+    monkeypatch.setattr(dog.engine._detection.allowance, "left", lambda now: -1.0)
+    monkeypatch.setattr(dog.engine._detection._for_rings, "spend", lambda seconds, now: None)
+    with dog.run("review") as run:
+        first, second, third = opened(run, "first", "second", "third")
+        wait(first, "second")
+        wait(second, "third")
+        dog.advance(1)
+        assert closing_a_ring(run) == []
+        closing = wait(third, "first")
+        assert closing_a_ring(run) == [closing]
+        dog.advance(0.4)
+        assert [each.cycle for each in dog.opened] == [["first", "second", "third"]]
 
 
 def test_an_exchange_that_keeps_moving_is_no_deadlock(simulate):

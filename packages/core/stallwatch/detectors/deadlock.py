@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from stallwatch.detectors.scene import Finding, LookAgain, Scene, Verdict
@@ -18,19 +19,37 @@ MAX_SHOWN = 12
 
 def detect(scene: Scene) -> Iterator[Verdict]:
     for run in scene.runs:
-        if run.waits:
-            yield from _deadlocks(scene, run)
+        if waits := closing_a_ring(run):
+            yield from _deadlocks(scene, run, waits)
 
 
-def _deadlocks(scene: Scene, run: Run) -> Iterator[Verdict]:
-    tree = scene.tree(run)
-    waits: list[Node] = [wait for waits in tree.waits.values() for wait in waits]
-    needs = graph.explore(waits, tree.needs)
+def closing_a_ring(run: Run, since: float = -inf) -> list[Node]:
+    """The waits that may have closed a ring, at a fraction of the graph's cost. Mostly none have.
+
+    The last wait of a ring is on a name that is waiting already, by a step that is waited for.
+    """
+    waits = list(run.waits)
+    if not waits or waits[-1].since < since:
+        return []
+    waiting: set[str | None] = set()
+    awaited: set[str | None] = set()
+    found: list[Node] = []
+    for wait in waits:
+        own = [name for each in wait.step.lineage() for name in (each.name, each.agent)]
+        waiting.update(own)
+        awaited.update(wait.names)
+        if not (waiting.isdisjoint(wait.names) or awaited.isdisjoint(own) or wait.since < since):
+            found.append(wait)
+    return found
+
+
+def _deadlocks(scene: Scene, run: Run, waits: list[Node]) -> Iterator[Verdict]:
+    needs = graph.explore(waits, scene.tree(run).needs)
     stuck = graph.stuck(needs)
     young = {w for w in stuck if isinstance(w, Wait) and scene.now < w.since + CONFIRM_AFTER}
     if young:
         yield LookAgain(run, max(wait.since for wait in young) + CONFIRM_AFTER, firm=True)
-        needs = graph.explore(waits, lambda node: [] if node in young else tree.needs(node))
+        needs |= {wait: [] for wait in young}
         stuck = graph.stuck(needs)
     for group in graph.roots(stuck):
         standing = sorted((n for n in group if isinstance(n, Wait)), key=lambda wait: wait.since)
@@ -58,11 +77,7 @@ def cycle_finding(
 ) -> Finding:
     """`group` starts with the longest waiter. `step_of` gives a waiting node's step."""
     members = set(group)
-    inside = {n: [[m for m in clause if m in members] for clause in needs[n]] for n in group}
-    inside = {
-        n: [c for c, whole in zip(cs, needs[n], strict=True) if len(c) == len(whole)]
-        for n, cs in inside.items()
-    }
+    inside = {n: [clause for clause in needs[n] if members.issuperset(clause)] for n in group}
     edges = {node: [member for clause in inside[node] for member in clause] for node in group}
     ring = graph.path(edges, group[0], {group[0]})[:-1]
     steps = list(dict.fromkeys(step for node in (*ring, *group) if (step := step_of(node))))

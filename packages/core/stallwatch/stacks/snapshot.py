@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
-from functools import cache
 from math import inf
 from time import thread_time
 from types import FrameType
@@ -24,7 +23,7 @@ from stallwatch.cpython.frames import (
     stack_of,
     top_frames,
 )
-from stallwatch.cpython.threads import sleep
+from stallwatch.cpython.threads import monotonic, sleep
 from stallwatch.cpython.variables import is_a, local, type_name
 from stallwatch.cpython.workers import owner_of
 from stallwatch.model.guard import described, log
@@ -38,7 +37,9 @@ from stallwatch.tracking.steps import CURRENT, Run, Step
 SECOND_GLANCE = 0.05
 COMPUTING = 0.001  # seconds of CPU time in a glance; a thread that only polls uses less
 CHAIN_LINK = 0.001  # more CPU time for each holder that waits too: healthy chains are short
+PER_THREAD = 0.0002  # and for each thread that is searched: unlike tasks, they are never many
 MAX_SEARCH = 0.1  # seconds of CPU time for one search of all tasks or timers
+MANY_THREADS, SAME_MOMENT = 100, 0.005
 
 
 def actor_of(step: Step) -> Actor | None:
@@ -96,10 +97,23 @@ class Snapshot:
         self._holding: set[Actor] = set()  # a lock that somebody waits for
         self._blockers: dict[Any, Actor | None] = {}
         self._system = System()
+        self._tops: dict[int, FrameType] = {}
+        self._tops_until = -inf
 
     def allow(self, seconds: float) -> None:
         """After so much CPU time from now, what is still unread counts as waiting for nobody."""
         self._deadline = thread_time() + seconds
+        self._tops, self._tops_until = {}, -inf
+
+    def _top_of(self, thread: int | None) -> FrameType | None:
+        """Python gives all threads' frames or none. With many threads one answer has to serve
+        for a moment, or reading them all would take quadratic time."""
+        tops = self._tops
+        if monotonic() > self._tops_until or thread not in tops:
+            tops = top_frames()
+            if len(tops) > MANY_THREADS:
+                self._tops, self._tops_until = tops, monotonic() + SAME_MOMENT
+        return tops.get(thread or 0)
 
     @property
     def is_spent(self) -> bool:
@@ -125,7 +139,7 @@ class Snapshot:
     def _read(self, sighting: Sighting) -> None:
         actor: Any = sighting.actor
         if type(actor) is int:
-            self._read_frames(sighting, top_frames().get(actor), actor)
+            self._read_frames(sighting, self._top_of(actor), actor)
         elif is_a(actor, asyncio.Task):
             self._read_task(sighting, actor)
         elif hasattr(type(actor), "gr_frame"):
@@ -151,7 +165,7 @@ class Snapshot:
     def _read_task(self, sighting: Sighting, task: asyncio.Task[Any]) -> None:
         loop = task.get_loop()
         if _is_running(task) and (thread := self._thread_of(loop)):
-            self._read_frames(sighting, top_frames().get(thread), thread)
+            self._read_frames(sighting, self._top_of(thread), thread)
             return
         waiter, suspended = coroutines.awaited_by(task), coroutines.coroutines_of(task)
         sighting.frames = coroutines.frames_of(suspended)
@@ -305,13 +319,15 @@ class Snapshot:
         holders = search.holders.setdefault(id(lock), [])
         if len(holders) < permits:
             self._queue_likely_holders(search, sighting.actor)
-        deadline, tops = self._search_deadline(), cache(top_frames)
+        deadline = self._search_deadline()
         while len(holders) < permits and thread_time() < deadline:
             if not search.queue and not self._queue_everybody(search):
                 break
             if (actor := search.queue.popleft()) not in search.done:
                 search.done.add(actor)
-                for held in locks.locks_of(*self._stack_of(actor, tops), package_of(taker)):
+                if type(actor) is int:
+                    deadline, self._deadline = deadline + PER_THREAD, self._deadline + PER_THREAD
+                for held in locks.locks_of(*self._stack_of(actor), package_of(taker)):
                     search.holders.setdefault(id(held), []).append(actor)
         return list(dict.fromkeys(holders)) if len(holders) == permits else []
 
@@ -335,15 +351,13 @@ class Snapshot:
                 search.queue.extend(asyncio.all_tasks(loop))
         return bool(search.queue)
 
-    def _stack_of(
-        self, actor: Any, tops: Callable[[], dict[int, FrameType]]
-    ) -> tuple[list[FrameType], list[Any]]:
+    def _stack_of(self, actor: Any) -> tuple[list[FrameType], list[Any]]:
         """Its frames, and if it is a suspended task, its coroutines."""
         if type(actor) is not int and not _is_running(actor):
             suspended = coroutines.coroutines_of(actor)
             return coroutines.frames_of(suspended), suspended
         thread = actor if type(actor) is int else self._thread_of(actor.get_loop())
-        return stack_of(tops().get(thread or 0)), []
+        return stack_of(self._top_of(thread)), []
 
     def is_timed(self, actor: Actor) -> bool:
         """Whether a timer may end the wait of this task or future, or of one that awaits it."""

@@ -26,24 +26,27 @@ def explore(starts: Iterable[N], needs: Callable[[N], Clauses[N]]) -> dict[N, Cl
 
 def stuck(graph: Mapping[N, Clauses[N]]) -> dict[N, list[N]]:
     """The nodes that can never go on, each with those that hold it up."""
-    unmet = {node: set(range(len(clauses))) for node, clauses in graph.items()}
-    needed_by: dict[N, list[tuple[N, int]]] = defaultdict(list)
-    for node, clauses in graph.items():
-        for index, clause in enumerate(clauses):
-            for member in clause:
-                needed_by[member].append((node, index))
-    free = [node for node, indexes in unmet.items() if not indexes]
+    # One number for each clause, as containers by the thousand are slow to make.
+    clauses = [(node, clause) for node, its in graph.items() for clause in its]
+    unmet = {node: len(its) for node, its in graph.items()}
+    free = [node for node, count in unmet.items() if not count]
+    member_of: dict[N, list[int]] = defaultdict(list)
+    for number, (_, clause) in enumerate(clauses if free else ()):
+        for member in clause:
+            member_of[member].append(number)
+    met: set[int] = set()
     for freed in free:
-        for node, index in needed_by.get(freed, ()):
-            if index in unmet[node]:
-                unmet[node].remove(index)
+        for number in member_of.get(freed, ()):
+            if number not in met:
+                met.add(number)
+                unmet[node := clauses[number][0]] -= 1
                 if not unmet[node]:
                     free.append(node)
-    return {
-        node: [member for index in sorted(indexes) for member in graph[node][index]]
-        for node, indexes in unmet.items()
-        if indexes
-    }
+    edges: dict[N, list[N]] = {}
+    for number, (node, clause) in enumerate(clauses):
+        if number not in met:
+            edges.setdefault(node, []).extend(clause)
+    return edges
 
 
 def roots(edges: Mapping[N, Sequence[N]]) -> list[list[N]]:
