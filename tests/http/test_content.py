@@ -25,6 +25,8 @@ KEEP_ALIVES = [
     b'data: {"choices":[{"delta":{},"finish_reason":null}]}\n\n',
     b'data: {"choices": [{"delta": {"role": "assistant", "content": "", "refusal": null}}]}\n\n',
     b'data: {"choices":[]}\n\n',
+    b'data: {"choices":[{"delta":{"content":null,"role":"assistant"}}]}\n\n',
+    b'data: {"choices":[{"delta":{"role":"assistant","reasoning":" \\n"}}]}\n\n',
 ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from crewai.flow.async_feedback import HumanFeedbackPending
 
-from stallwatch.adapter import Entry, Step, call_of, current, guarded, start_over
+from stallwatch.adapter import Entry, Step, current, fault, start_over
 from stallwatch_crewai.base import EmitsEvents, adapter
 from stallwatch_crewai.marks import Markable
 from stallwatch_crewai.names import flow_name
@@ -106,8 +106,8 @@ def _call_plain(method: Any, flow: Any, name: str, /, *args: Any, **kwargs: Any)
 def executing(original: Callable[..., Any]) -> Callable[..., Any]:
     def execute(flow: Any, name: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (parent := current()) is not None:
-            with guarded("opening a flow's method"):
-                if (kickoff := call_of(parent, FlowKickoff)) and kickoff.owner is flow:
+            try:
+                if isinstance(kickoff := parent.origin, FlowKickoff) and kickoff.owner is flow:
                     kickoff.started.add(name)
                     _generation.set(_generation.get() + 1)
                     # CrewAI's own test: before Python 3.12, `inspect` doesn't know its mark.
@@ -115,6 +115,8 @@ def executing(original: Callable[..., Any]) -> Callable[..., Any]:
                     method = partial(call, method, flow, str(name))
                 elif name in JOBS and _is_internal(flow):
                     method = as_job(flow, method)
+            except Exception as error:
+                fault("opening a flow's method", error)
         return original(flow, name, method, *args, **kwargs)
 
     return execute

@@ -78,18 +78,18 @@ class Message(Call):
     """It is the `origin` of its handlers' steps. A send's `future` is completed by the reply."""
 
     framework = adapter.traits
-    parent: Step | None = None  # None until a message from outside has opened its run
-    holding: Any = None  # the `MessageRun` or `TeamRun` that counts it as in flight
-    team: Any = None  # the team's run, if this is one of a team's own messages
     step_name: str | None = None  # the name that another process awaits its handler by
-    sends: Group | None = None  # set while a step waits for the reply
-    chain: Group | None = None  # what follows from one step, with nobody waiting for a reply
-    generation = 0  # how many such messages have led to it
     taken = False
 
     def __init__(self, state: RuntimeState, mark: Mark | None, content: object, name: str) -> None:
         self.state, self.mark, self.content = state, mark, content
         self.name = name  # the type of a recipient or a topic; keys and sources may hold user ids
+        self.parent: Step | None = None  # None until a message from outside has opened its run
+        self.holding: Any = None  # the `MessageRun` or `TeamRun` that counts it as in flight
+        self.team: Any = None  # the team's run, if this is one of a team's own messages
+        self.sends: Group | None = None  # set while a step waits for the reply
+        self.chain: Group | None = None  # what follows from one step, with nobody awaiting a reply
+        self.generation = 0  # how many such messages have led to it
 
     @property
     def has_sender(self) -> bool:

@@ -98,10 +98,9 @@ class OutsideRuns:
         self.watched = wraps(original)(adapter.wrapper(Delivery)(original))
 
     def __get__(self, agent: object, kind: type | None = None) -> Any:
-        marked = agent is not None and (adapter.everything or adapter.marks.get(agent))
-        return (self.watched if marked and current() is None else self.original).__get__(
-            agent, kind
-        )
+        outside = agent is not None and current() is None
+        marked = outside and (adapter.everything or adapter.marks.get(agent))
+        return (self.watched if marked else self.original).__get__(agent, kind)
 
 
 class Turn(kit.Work):

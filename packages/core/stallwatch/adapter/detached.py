@@ -16,10 +16,9 @@ class OpenEndedRun(Call):
     when its work lies in a queue that nobody serves, is no stall.
     """
 
-    raised = False  # its caller has had the error of an abort
-
     def __init__(self, run: Run) -> None:
         self.run, self.holds, run.origin = run, 1, self
+        self.raised = False  # its caller has had the error of an abort
         run.open()
 
     async def call(self, job: Any) -> Any:
@@ -48,7 +47,7 @@ class OpenEndedRun(Call):
     def release(self) -> None:
         self.holds -= 1
         if not self.holds and not (run := self.run).closed:
-            if run.interrupted:
+            if run.recovery is not None and run.interrupted:
                 run.failed = True
                 if not self.raised and isinstance(error := run.stop_error(), StallError):
                     self.on_abort(error)

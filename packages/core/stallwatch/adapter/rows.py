@@ -78,8 +78,10 @@ class Before:
 
     def __call__(self, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with guarded("reading a call"):
+            try:
                 self.see(*args, **kwargs)
+            except Exception as error:
+                fault("reading a call", error)
             return original(*args, **kwargs)
 
         return call

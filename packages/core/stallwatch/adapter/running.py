@@ -9,9 +9,10 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from stallwatch.adapter.marks import Marks
@@ -43,8 +44,7 @@ class Runner:
         self, spec: type[Spec], original: Function, framework: Framework, marks: Marks
     ) -> None:
         self.spec, self.original, self.framework, self.marks = spec, original, framework, marks
-        # Most specs leave these hooks alone, and then need no frame of ours around the call.
-        self.direct = spec.attempt is Spec.attempt and spec.around is Spec.around
+        self.starts_runs, self.merges = spec.starts_runs, spec.merges  # quicker to read here
 
     def begin(self, args: Arguments, kwargs: dict[str, Any]) -> tuple[Spec, Step | None]:
         """The call, and its step: a new one, the open one that it merges with, or None."""
@@ -53,14 +53,14 @@ class Runner:
         call.owner = owner = args[0] if args else self
         call.parent = parent = current()
         try:
-            if call.merges and parent and (outer := parent.origin) and outer.owner is owner:
+            if self.merges and parent and (outer := parent.origin) and outer.owner is owner:
                 return call, parent
-            if call.starts_runs:
+            if self.starts_runs:
                 call.marks = self.marks
                 call.mark = call.find_mark(*args, **kwargs)
                 if call.parent is None and not call.needs_mark:
                     call.mark = self.marks.or_default(call.mark)
-            if call.parent is None and call.mark is None:
+            if parent is None and call.parent is None and call.mark is None:
                 return call, None
             call.framework = self.framework
             if (step := call.begin(*args, **kwargs)) is not None:
@@ -73,8 +73,10 @@ class Runner:
             return call, None
 
     def wrapper(self, shape: Shape) -> Function:
-        original, begin, direct = self.original, self.begin, self.direct
-        starts_runs, in_run = self.spec.starts_runs, CURRENT.get
+        original, begin, spec = self.original, self.begin, self.spec
+        starts_runs, in_run = spec.starts_runs, CURRENT.get
+        # Most specs leave these hooks alone, and then need no frame of ours around the call.
+        direct = spec.attempt is Spec.attempt and spec.around is Spec.around
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if in_run() is None and not starts_runs:
@@ -97,8 +99,7 @@ class Runner:
             if step is None:
                 return await call.original(*call.args, **call.kwargs)
             if step.origin is not call:
-                merged = call.merged(step)
-                return await merged if inspect.isawaitable(merged) else merged
+                return await _awaited(call.merged(step))
             if not call.repeatable:
                 return await _aonce(call, step)
             if direct:
@@ -146,11 +147,23 @@ def _attempt(call: Spec) -> Any:
         return call.attempt(step)
 
 
-async def _aattempt(call: Spec) -> Any:
+def _aattempt(call: Spec) -> Awaitable[Any]:
+    """A coroutine of ours is resumed at each wake of the call, so there is one only if needed."""
     step: Any = CURRENT.get()
+    if type(call).around is not Spec.around:
+        return _around(call, step)
+    result = call.attempt(step)
+    return result if type(result) is CoroutineType else _awaited(result)
+
+
+async def _around(call: Spec, step: Step) -> Any:
     with call.around(step):
         result = call.attempt(step)
-        return await result if inspect.isawaitable(result) else result
+        return await (result if type(result) is CoroutineType else _awaited(result))
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
 
 
 def _once(call: Spec, step: Step) -> Any:

@@ -123,10 +123,11 @@ class Adapter(Seams):
         name = place.rpartition(".")[2]
         whole = functools.cache(lambda: find(place) if optional else self.get(place, feature))
 
-        def read(*owner: object) -> Any:
-            if not owner:
+        def read(owner: object = self) -> Any:
+            if owner is self:
                 return whole()
-            return getattr(owner[0], name, None) if optional else self.read(owner[0], name, feature)
+            value = getattr(owner, name, None)
+            return self.read(owner, name, feature) if value is None and not optional else value
 
         return read
 

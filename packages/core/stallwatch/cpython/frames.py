@@ -55,7 +55,10 @@ def function_of(frame: FrameType) -> str:
 
 
 def is_ours(frame: FrameType) -> bool:
-    module = module_of(frame)
+    return _is_our_module(module_of(frame))
+
+
+def _is_our_module(module: str) -> bool:
     return module.partition(".")[0] in _OUR_PACKAGES and ".demo" not in module
 
 
@@ -127,11 +130,15 @@ def note_application(frames: Iterable[FrameType]) -> None:
             _examined.add(module)
             spec = frame.f_globals.get("__spec__") if module == "__main__" else None
             package = getattr(spec, "name", module).partition(".")[0]
-            if package in sys.stdlib_module_names or package in _PLUMBING or is_framework(package):
+            if _is_no_application(package):
                 continue
             values = list(frame.f_globals.values())
             if _is_installed(frame.f_code.co_filename) and any(map(_is_from_framework, values)):
                 _application.update({package, package_of(frame)})
+
+
+def _is_no_application(package: str) -> bool:
+    return package in sys.stdlib_module_names or package in _PLUMBING or is_framework(package)
 
 
 def _is_from_framework(value: object) -> bool:
@@ -203,11 +210,18 @@ def defined_at(function: object) -> str | None:
 
 def innermost_own_line(frame: FrameType | None) -> str | None:
     while frame is not None:
-        note_application([frame])
-        if is_users(frame):
-            return line_of(frame)
+        if not _is_never_users(frame.f_code.co_filename, module_of(frame)):
+            note_application([frame])
+            if is_users(frame):
+                return line_of(frame)
         frame = frame.f_back
     return None
+
+
+@lru_cache(maxsize=4096)
+def _is_never_users(file: str, module: str) -> bool:
+    package = module.partition(".")[0]
+    return _is_our_module(module) or (_is_installed(file) and _is_no_application(package))
 
 
 def calling_line() -> str | None:

@@ -23,10 +23,12 @@ LONG_EVENT = 1 << 18  # bytes; an unfinished event of this size is content on it
 _PING = events.PING.encode()
 _PING_EVENT = re.compile(rb"event:\s*(?:%b)\s*" % _PING, re.IGNORECASE)
 _BLANK = re.compile(rb'\s*(?:[\["]?(?:%b)["\]]?\s*)?' % _PING, re.IGNORECASE)
-# The usual events, known without decoding them. Quotes within JSON text are escaped, so this
-# matches structure and never what a model wrote.
+# A delta whose first field, after labels and empty ones, has text: content, with no decoding.
+# Quotes within JSON text are escaped, so this matches structure and never what a model wrote.
+_LABEL = rb'"(?:role|type)"'
 _TOKEN = re.compile(
-    rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"(?:\s|\\[ntr])*+[^"]'
+    rb'"delta": ?(?:\{(?:(?:%b: ?"\w+"|"\w+": ?(?:null|"")), ?)*+(?!%b)"\w+": ?)?'
+    rb'"(?:\s|\\[ntr])*+[^"]' % (_LABEL, _LABEL)
 )
 _ERROR_BODY = re.compile(rb'\s*\{\s*"error"\s*:')
 _AWS_TYPE = re.compile(rb":(event|exception)-type\x07\x00(.)", re.DOTALL)

@@ -282,8 +282,8 @@ class Step:
             run.completed += 1
             family = (id(parent), self.batch)
             run.history.append((self.name, self.agent, self.started, now, self.failed, family))
-            if len(run.history) > 2 * HISTORY:
-                del run.history[:HISTORY]
+            if not run.completed % HISTORY:
+                del run.history[:-HISTORY]
             try:
                 if self.compared:
                     repeats.note_finish(self, parent, now)
@@ -641,10 +641,15 @@ class Run(Step):
             self.outer = outer
         if (trace := ids.trace_id()) is not None:
             self.ids = {**self.ids, "trace_id": trace}
-        self.moved = self.clock()
-        self.deadline = self.moved + self.host.shortest_limit
-        Step.open(self)
-        self.host.admit(self)
+        host = self.host
+        self.started = self.alive = self.moved = now = self.clock()
+        self.due, self.deadline = now + self.settle, now + host.shortest_limit
+        self.steps[self] = None
+        if self.usage is not None:
+            with guarded("counting a call"):
+                self.usage.note_start(self)
+        host.admit(self)
+        host.look_by(self.due)
         return self
 
     def close(self, error: BaseException | None = None) -> None:
