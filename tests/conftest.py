@@ -3,7 +3,7 @@ import os
 import signal
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from stallwatch.model import guard
 from support import OFFLINE, Clock
@@ -17,8 +17,21 @@ for name in [name for name in os.environ if name.startswith(("STALLWATCH_", "NOT
 # A background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_worker_has_its_own_files(tmp_path_factory):
+    """CrewAI's databases and their locks, and the local store."""
+    for name in ("XDG_DATA_HOME", "XDG_STATE_HOME"):
+        os.environ[name] = str(tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -257,7 +257,8 @@ def marked_line(function):
 
 @pytest.mark.parametrize(("hang", "kind", "detail"), WAITS, ids=[w[0].__name__ for w in WAITS])
 def test_each_wait_is_named_with_its_line_and_then_interrupted(watch, idle, hang, kind, detail):
-    dog = (watch if kind == "cpu" else idle)(stall_after=0.4, on_stall="abort")
+    # A child's age tells whether it is the step's own, and is known only on the real clock.
+    dog = (watch if kind in ("cpu", "subprocess") else idle)(stall_after=0.4, on_stall="abort")
     step = stallwatch.watched(hang, watchdog=dog)
     with pytest.raises(StallError) as stopped:
         asyncio.run(step()) if inspect.iscoroutinefunction(hang) else step()

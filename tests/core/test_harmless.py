@@ -118,6 +118,6 @@ def test_a_pool_that_is_imported_late_and_holds_the_exit_is_named(tmp_path):
         told = threading.Event()
         with stallwatch.Watchdog(stall_after=0.3, on_incident=lambda _: told.set()).run("job"):
             from concurrent.futures import ThreadPoolExecutor
-            ThreadPoolExecutor(1).submit(threading.Event().wait, 5)
+            ThreadPoolExecutor(1).submit(told.wait)
     """
     assert "exit_hang" in [each["kind"] for each in run_program(tmp_path, source).incidents]

@@ -1,11 +1,18 @@
 import gc
 import ssl
 
+import anyio
 import pytest
 import trustme
 
 from support.http_clients import FLAVOURS, Sdk
 from support.http_server import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def anyio_is_loaded():
+    """Or the first request that is awaited spends its short deadline on imports."""
+    anyio.run(anyio.sleep, 0)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallwatch import Watchdog
@@ -28,7 +28,7 @@ def write(store, process, version, records=(), *, group=None, **options):
     return store.write(Batch(process, b"card", version, changes=changed, **options))
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40)
 @given(st.lists(st.tuples(changes, st.sampled_from([False] * 5 + [True]), st.booleans())))
 def test_a_reader_that_follows_deltas_has_the_writers_table(store, monkeypatch, rounds):
     monkeypatch.setattr(base, "VERSIONS", 3)

@@ -150,7 +150,8 @@ def test_a_process_that_dies_as_its_first_run_opens_is_listed(fleet, store):
 
 
 FORKS = """
-    import multiprocessing, os, pathlib, time, stallwatch
+    import multiprocessing, os, pathlib, time, stallwatch, stallwatch.store.publisher as publisher
+    publisher.SIGN_ON = publisher.SIGN_OFF_IN_CHILD = publisher.LAST_WORD = 30
     watchdog = stallwatch.Watchdog()
 
     def job(number):
@@ -166,7 +167,8 @@ FORKS = """
 
 
 FORKS_INSIDE_A_RUN = """
-    import multiprocessing, time, stallwatch
+    import multiprocessing, time, stallwatch, stallwatch.store.publisher as publisher
+    publisher.SIGN_ON = publisher.SIGN_OFF_IN_CHILD = publisher.LAST_WORD = 30
 
     @stallwatch.watched
     def job(number):

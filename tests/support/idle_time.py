@@ -20,7 +20,7 @@ QUIET = 3  # samples in a row that make a quiet spell
 SHORT = 10  # seconds; a limit below this is within a busy machine's reach
 
 
-def is_busy(process):
+def is_busy(process, children=True):
     """Whether a thread of this process, or of a child, is running or waits for its turn to."""
     own = str(threading.get_native_id())
     with suppress(OSError):  # it has just ended
@@ -29,7 +29,7 @@ def is_busy(process):
             if thread != own and (folder / "stat").read_text().rpartition(") ")[2][0] in "RD":
                 return True
             with suppress(FileNotFoundError):
-                if any(map(is_busy, (folder / "children").read_text().split())):
+                if children and any(map(is_busy, (folder / "children").read_text().split())):
                     return True
         return False
     return Path("/proc/self").exists()
@@ -56,13 +56,12 @@ class WatchedOnceQuiet(Watched):
             self.look_now, self.engine.look = self.engine.look, self.look_once_quiet
 
     def look_once_quiet(self, now=None, *args, **kwargs):
-        if now is not None and is_busy(os.getpid()):  # only the thread gives the time
+        if now is not None:  # only the thread gives the time
             began, spent = self.busy_since = self.busy_since or (now, time.process_time())
-            allowed = max(self.engine.shortest_limit, 1)
-            if time.process_time() < spent + allowed and now < began + SHORT:
+            if not is_busy(os.getpid(), children=now < began + SHORT):  # a child may spin too
+                self.busy_since = None
+            elif time.process_time() < spent + max(self.engine.shortest_limit, 1):
                 return
-        else:
-            self.busy_since = None
         self.look_now(now, *args, **kwargs)
 
 

@@ -32,7 +32,8 @@ import stallwatch_autogen
 import stallwatch_crewai
 from stallwatch import StallError
 from stallwatch.adapter import current
-from support import Watched, graphs
+from support import graphs
+from support.idle_time import WatchedOnceQuiet
 
 SHAPES, NOTE = 1000, "[stallwatch]"
 CONTENDED = threading.Lock()
@@ -317,7 +318,7 @@ def soak(healthy, hangs, *, seed, stall_after, threads, on_stall="recover", **op
     dice.shuffle(plan)
     expected = {shape: unwatched(shape) for shape, _ in plan}
     with (
-        Watched(stall_after=stall_after, on_stall=on_stall, **options) as watchdog,
+        WatchedOnceQuiet(stall_after=stall_after, on_stall=on_stall, **options) as watchdog,
         ThreadPoolExecutor(threads) as pool,
     ):
         jobs = [pool.submit(play, shape, watchdog, hang) for shape, hang in plan]
