@@ -53,7 +53,8 @@ def commands():
         bare = best("app.py")[0]
         yield f"python app.py: {bare * 1000:.0f} ms"
         yield f"with STALLWATCH_AUTO=1: {best('app.py', STALLWATCH_AUTO='1')[0] / bare:.1f}x"
-        for words in ("app.py", "python app.py", "--stall-after 2m app.py"):
+        settings = ("--stall-after 2m", "--store local", "--ping-url http://127.0.0.1:9")
+        for words in ("app.py", "python app.py", *(f"{each} app.py" for each in settings)):
             yield f"stallwatch run {words}: {best(f'-m stallwatch run {words}')[0] / bare:.1f}x"
         stack = [f"app.py:{line} in work" for line in range(20)]
         culprit = Culprit(["order", "fetch"], "http", "app.py:19", "no reply", stack, [19])

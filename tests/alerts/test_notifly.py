@@ -76,10 +76,10 @@ def test_behind_a_password_the_token_goes_in_the_query(pushing, server):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"notifly_url": "http://127.0.0.1/secret"}, "NOTIFLY_TOKEN"),
-        ({"notifly_token": "secret"}, "NOTIFLY_URL"),
-        ({"notifly_url": "127.0.0.1/secret", "notifly_token": "t"}, "NOTIFLY_URL"),
-        ({"notifly_url": "http://127.0.0.1", "notifly_token": "secret\nx"}, "NOTIFLY_TOKEN"),
+        ({"notifly_url": "http://127.0.0.1/secret"}, "notifly_token"),
+        ({"notifly_token": "secret"}, "notifly_url"),
+        ({"notifly_url": "127.0.0.1/secret", "notifly_token": "t"}, "notifly_url"),
+        ({"notifly_url": "http://127.0.0.1", "notifly_token": "secret\nx"}, "notifly_token"),
         ({"ping_url": "http://127.0.0.1:secret"}, "ping_url"),
     ],
 )

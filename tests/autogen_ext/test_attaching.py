@@ -52,7 +52,7 @@ def test_the_package_works_without_autogen(tmp_path):
     """
     done = run_program(tmp_path, program)
     assert "expected an AutoGen team" in done.stdout
-    assert 'pip install "stallwatch[autogen]"' in done.stderr
+    assert 'pip install "/path/to/stallwatch[autogen]"' in done.stderr
 
 
 def test_every_seam_is_there():

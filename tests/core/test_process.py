@@ -36,7 +36,7 @@ def test_the_core_loads_no_framework_and_nothing_heavy(tmp_path):
 def test_a_missing_framework_gives_one_line_that_names_the_extra():
     from stallwatch.adapter import require
 
-    with pytest.raises(ImportError, match=r'^nowhere is not installed.*"stallwatch\[some\]"$'):
+    with pytest.raises(ImportError, match=r'^nowhere is not installed.*/stallwatch\[some\]"$'):
         require("nowhere", extra="some")
 
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from stallwatch.model.errors import SettingError
+from stallwatch.model.extras import how_to_get
 
 if TYPE_CHECKING:
     from stallwatch.alerts.push import Channel
@@ -27,13 +28,13 @@ def plugins(settings: Settings) -> list[object]:
 
 def push_channels(settings: Settings) -> list[Channel]:
     channels: list[Channel] = []
-    if settings.notifly_url or settings.notifly_token:
+    if settings.notifly_url:
         from stallwatch.alerts.notifly import Notifly
 
         channels.append(Notifly(settings.notifly_url, settings.notifly_token))
     if any(settings.notify):
         if find_spec("apprise") is None:
-            raise SettingError('notify: needs the extra "notify": pip install "stallwatch[notify]"')
+            raise SettingError(f"notify: Apprise is not installed; {how_to_get('notify')}")
         from stallwatch.alerts.notify import services
 
         channels += services(settings.notify)

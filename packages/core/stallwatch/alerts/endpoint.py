@@ -20,11 +20,8 @@ class Endpoint:
         label = f"{setting} ({variable(setting)})"
         try:
             self.url = httpx.URL(url)
-            usable = self.url.scheme in ("http", "https") and self.url.host and " " not in url
         except (httpx.InvalidURL, ValueError):
-            usable = False
-        if not usable:
-            raise SettingError(f"{label}: expected a URL that starts with https:// or http://")
+            raise SettingError(f"{label}: the URL's host can't be used") from None
         self.origin = f"{self.url.scheme}://{self.url.netloc.decode()}"
         try:
             # Now, so that the first alert waits for no import and no certificates.

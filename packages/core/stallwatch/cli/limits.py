@@ -7,18 +7,16 @@ import shlex
 from math import ceil
 
 import click
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from stallwatch.cli.stores import opened, store_option
+from stallwatch.cli.tables import show
 from stallwatch.model.durations import spoken
 from stallwatch.model.names import plain
 from stallwatch.model.settings import variable
 from stallwatch.store.limits import stored
 from stallwatch.tracking.usual import MIN_STEPS
-
-UNCUT = 10_000  # columns, when the output is no terminal
 
 
 @click.command("limits")
@@ -41,10 +39,7 @@ def command(store: str, as_json: bool) -> None:
         steps, longest = usual.whole
         limit = spoken(usual.limit) if usual.limit else f"after {MIN_STEPS - steps} more"
         table.add_row(Text(plain(name)), str(steps), spoken(longest), limit)
-    console = Console()
-    with (console := console if console.is_terminal else Console(width=UNCUT)).capture() as page:
-        console.print(table)
-    click.echo("\n".join(line.rstrip() for line in page.get().splitlines()))
+    show(lambda _: table)
     if budgets:
         click.echo("\nTo fix these limits, paste either line. Passing a budget is a page.")
         click.echo(f"  budgets={json.dumps(budgets)}")

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.live import Live
 
 from stallwatch.cli.stores import opened, store_option
+from stallwatch.cli.tables import show
 from stallwatch.model.guard import log
 from stallwatch.monitor.overview import overview
 from stallwatch.monitor.screen import draw
@@ -19,7 +20,6 @@ from stallwatch.store.base import StoreError
 from stallwatch.store.cache import StoreCache
 
 REFRESH = 1.0
-UNCUT = 10_000  # columns, when the output is no terminal
 
 
 @click.command("top")
@@ -38,12 +38,8 @@ def command(run: str | None, store: str, once: bool, as_json: bool) -> None:
         console = Console()
         if as_json:
             click.echo(json.dumps(overview(cached, only=run)))
-        elif not console.is_terminal:
-            with (console := Console(width=UNCUT)).capture() as page:
-                console.print(draw(overview(cached, only=run), console.width))
-            click.echo("\n".join(line.rstrip() for line in page.get().splitlines()))
-        elif once or console.is_dumb_terminal:
-            console.print(draw(overview(cached, only=run), console.width))
+        elif once or not console.is_terminal or console.is_dumb_terminal:
+            show(lambda width: draw(overview(cached, only=run), width))
         else:
             log.setLevel(logging.ERROR)  # the screen says what a warning would
             with contextlib.suppress(KeyboardInterrupt):

@@ -83,3 +83,10 @@ def is_done(future: Any) -> bool:
     if is_a(future, concurrent.futures.Future):
         return future._state not in ("PENDING", "RUNNING")
     return bool(future.done())
+
+
+def processes_of_result(result: object) -> list[int]:
+    """The pids of the `multiprocessing` pool that owes this result. A `ThreadPool` has none."""
+    workers = attribute(result, "_pool._pool")
+    pids = [attribute(each, "_popen.pid") for each in workers] if type(workers) is list else []
+    return [pid for pid in pids if type(pid) is int]

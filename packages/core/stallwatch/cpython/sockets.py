@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import _socket
 import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+RealSocket = _socket.socket  # gevent replaces the public classes, and a subclass may override
 
 
 class _Checked:

@@ -101,7 +101,7 @@ def diagnose_thread(thread: threading.Thread, look: Look) -> Diagnosis:
         # A framework that gives up on a step may close its run, and leave the step running.
         threads = {each.thread for each in trail}
         step = next((each for each in list(run.steps)[::-1] if each.thread in threads), step)
-    path = path_of(step) if step else starter.path if starter else []
+    path = path_of(step) if step else map(plain, starter.raw_path if starter else ())
     culprit = _with_stack(Culprit([*path, name]), frames)
     if starter is not None and starter.where:
         told = told._replace(detail=f"{told.detail}; the thread was started at {starter.where}")

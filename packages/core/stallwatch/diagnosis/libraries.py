@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from types import FrameType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from stallwatch.cpython.frames import function_of, is_framework, is_third_party, package_of
 from stallwatch.cpython.variables import MISSING, attribute, local
@@ -20,8 +19,7 @@ from stallwatch.stacks.sockets import address, socket_block, socket_near
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Inside:
+class Inside(NamedTuple):
     """The library code between the user's line and a wait."""
 
     function: str | None = None  # the one that the user called, as "package.Class.method"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import asyncio
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+from stallwatch.cpython.sockets import RealSocket
 from stallwatch.diagnosis.libraries import Inside
 from stallwatch.model.durations import spoken
 from stallwatch.model.fields import Explanation
@@ -112,8 +112,7 @@ _PLAIN = (
 _POOL_SIZES = {"langchain_core": "max_concurrency"}
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     """All that the stacks show of one step's wait."""
 
     block: Block
@@ -214,9 +213,7 @@ def _primitive(block: Block) -> str:
 def _outer_timeout(block: Block) -> object:
     """A library's inner wait may be one slice of a longer one, or be ended from elsewhere. Only a
     blocking socket's timeout, or a timer around the wait, says how long the whole may take."""
-    if block.timeout is True or (
-        block.socket is not None and _socket.socket.getblocking(block.socket)
-    ):
+    if block.timeout is True or (block.socket is not None and RealSocket.getblocking(block.socket)):
         return block.timeout
     return ...
 

@@ -13,15 +13,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_TRY_CHANNELS = """
-import sys
-from stallwatch.model.errors import SettingError
-from stallwatch.model.settings import Settings
-from stallwatch.watchdog import built_in
-try:
-    list(built_in(Settings.load(), None))
-except SettingError as error:
-    sys.stdout.buffer.write(f"{chr(0)}{error}{chr(0)}".encode(errors="replace"))
+_TRY_ADDRESSES = """
+import os
+from stallwatch.launcher.run import try_addresses
+os.write(1, f"{chr(0)}{try_addresses()}{chr(0)}".encode(errors="replace"))
+os._exit(0)
 """
 
 
@@ -102,7 +98,6 @@ def prepare(
 
 
 def _checked(flags: dict[str, Any]) -> dict[str, str]:
-    import dataclasses
     import json
 
     from stallwatch.model.errors import SettingError
@@ -110,35 +105,54 @@ def _checked(flags: dict[str, Any]) -> dict[str, str]:
 
     try:
         loaded = Settings.load(**flags)  # so that an error names the flag rather than its variable
+        on_a_server = False
+        if loaded.store:
+            from stallwatch.store import urls
+
+            if not (on_a_server := urls.is_redis(loaded.store)):
+                urls.file_of(loaded.store)
     except SettingError as error:
         raise Refused(error) from None
     flags = dict(flags)
     if loaded.incident_log:  # the program may change directory
         flags["incident_log"] = str(loaded.incident_log)
     if loaded.store:
-        from stallwatch.store.urls import anchored
-
-        flags["store"] = anchored(loaded.store)
+        flags["store"] = urls.anchored(loaded.store)
     variables = {
         variable(name): value if isinstance(value, str) else json.dumps(value)
         for name, value in flags.items()
     }
-    addresses = (field.name for field in dataclasses.fields(loaded) if not field.repr)
-    if any(getattr(loaded, name) for name in addresses):
-        _try_channels(variables)
+    if (on_a_server or any(loaded.notify)) and (problem := _in_another_process(variables)):
+        raise Refused(problem)
     return variables
 
 
-def _try_channels(variables: dict[str, str]) -> None:
-    """In another process, since the library that checks an address may load `ssl`."""
+def try_addresses() -> str:
+    """What is wrong with the addresses in this process's variables, if anything."""
+    from stallwatch.alerts.channels import push_channels
+    from stallwatch.model.errors import SettingError
+    from stallwatch.model.settings import Settings
+    from stallwatch.store.urls import open_store
+
+    try:
+        push_channels(settings := Settings.load())
+        if settings.store:
+            open_store(settings.store)
+    except SettingError as error:
+        return str(error)
+    return ""
+
+
+def _in_another_process(variables: dict[str, str]) -> str:
+    """The library that checks an address may load `ssl`, which gevent has yet to patch."""
     import subprocess
 
     tried = subprocess.run(
-        [sys.executable, "-P", "-c", _TRY_CHANNELS],
+        [sys.executable, "-P", "-c", _TRY_ADDRESSES],
         env={**os.environ, **variables, auto.VARIABLE: ""},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=False,
     )
-    for error in tried.stdout.split(b"\0")[1:2]:  # a `sitecustomize` may have printed, too
-        raise Refused(error.decode(errors="replace"))
+    said = tried.stdout.split(b"\0")[1:2]  # a `sitecustomize` may have printed, too
+    return b"".join(said).decode(errors="replace")

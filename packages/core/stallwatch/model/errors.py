@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stallwatch.model.incident import Incident
+if TYPE_CHECKING:  # `stallwatch run` reads settings before the program starts, and must be quick
+    from stallwatch.model.incident import Incident
 
 
 class SettingError(ValueError):

@@ -6,6 +6,11 @@ import importlib
 import importlib.util
 
 
+def how_to_get(extra: str) -> str:
+    """With a path, as a bare name could fetch some other package from the index."""
+    return f'add the extra "{extra}" from your clone: pip install "/path/to/stallwatch[{extra}]"'
+
+
 def require(module: str, extra: str) -> None:
     """Import a framework, or fail in one line if it isn't installed.
 
@@ -13,6 +18,5 @@ def require(module: str, extra: str) -> None:
     """
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
-        advice = f'install stallwatch with the extra "{extra}": pip install "stallwatch[{extra}]"'
-        raise ModuleNotFoundError(f"{package} is not installed; {advice}", name=package)
+        raise ModuleNotFoundError(f"{package} is not installed; {how_to_get(extra)}", name=package)
     importlib.import_module(module)

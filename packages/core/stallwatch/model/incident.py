@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from stallwatch.model.fields import IncidentFields
 from stallwatch.model.text import message
 
 
-@dataclass(frozen=True)
 class Incident(IncidentFields):
     def to_json(self) -> str:
         return json.dumps(asdict(self))

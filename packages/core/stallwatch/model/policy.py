@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 from stallwatch.model.errors import SettingError
-from stallwatch.model.incident import Incident
+
+if TYPE_CHECKING:
+    from stallwatch.model.incident import Incident
 
 EVERY_OTHER, KIND, INCIDENT = "*", "kind:", "incident:"
 RECOVERABLE = ("stall", "deadlock", "livelock", "runaway")

@@ -1,21 +1,27 @@
-"""Settings, from `Watchdog` arguments and `STALLWATCH_<NAME>` variables. Arguments win."""
+"""Settings, from `Watchdog` arguments and `STALLWATCH_<NAME>` variables. Arguments win.
+
+`stallwatch run` loads this before the program starts, so what few settings need is imported late.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stallwatch.model.caps import Caps
 from stallwatch.model.durations import seconds
 from stallwatch.model.errors import SettingError
-from stallwatch.model.guard import warn_once
 from stallwatch.model.http_limits import HttpLimits
 from stallwatch.model.policy import Policies, key_of
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 STALL_AFTER = 300.0
 MODEL_PATIENCE = 600.0  # the SDKs' own timeout: reasoning models can be quiet that long
@@ -81,6 +87,7 @@ class Settings:
                 values[name] = parse(value)
             except (TypeError, ValueError, OSError, RuntimeError) as error:
                 raise SettingError(f"{label}: {error}") from None
+        _check_notifly(values.get("notifly_url"), values.get("notifly_token"))
         if values.get("silent_after") == AUTO:
             values["learns"] = bool(values.pop("silent_after"))
         if "stall_after" in values or "silent_after" in values:
@@ -174,6 +181,32 @@ def _text(value: object) -> str:
     return value
 
 
+def _web_address(value: object) -> str:
+    from urllib.parse import urlsplit
+
+    if not (url := _text(value)):
+        return url  # an argument that turns the variable off
+    with suppress(ValueError):  # its message may quote a secret
+        parts = urlsplit(url)
+        is_one_word = url.isprintable() and " " not in url
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_one_word:
+            return url
+    raise ValueError("expected a URL that starts with https:// or http://")
+
+
+def _token(value: object) -> str:
+    if not re.fullmatch(r"[!-~]*", token := _text(value)):
+        raise ValueError("expected ASCII with no spaces")
+    return token
+
+
+def _check_notifly(url: str | None, token: str | None) -> None:
+    if token and not url:
+        raise SettingError("notifly_url (NOTIFLY_URL): needed, since a token is set")
+    if url and not token and not re.search(r"[?&]token=[^&]", url):
+        raise SettingError("notifly_token (NOTIFLY_TOKEN): needed, since a URL is set")
+
+
 def _store(value: object) -> str | None:
     return None if _text(value).lower() == "none" else _text(value)
 
@@ -207,6 +240,8 @@ def _switch(value: object) -> bool:
 
 
 def writable_file(value: Any) -> Path:
+    from pathlib import Path
+
     if isinstance(value, str) and (not value or "://" in value):
         raise ValueError("expected the path of a file on this machine")
     # Absolute, since the program may change directory later.
@@ -229,9 +264,9 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "on_stall": _on_stall,
     "http": _http,
     "notify": _urls,
-    "notifly_url": _text,
-    "notifly_token": _text,
-    "ping_url": _text,
+    "notifly_url": _web_address,
+    "notifly_token": _token,
+    "ping_url": _web_address,
     "ping_when_idle": _switch,
     "incident_log": writable_file,
     "store": _store,
@@ -245,6 +280,8 @@ def _warn_of_strays() -> None:
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name not in known:
             from difflib import get_close_matches
+
+            from stallwatch.model.guard import warn_once
 
             [nearest] = get_close_matches(name.upper(), known, n=1, cutoff=0)
             warn_once(f"{name} is not a setting and has no effect; the nearest is {nearest}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import socket
 import stat
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from stallwatch.cpython.sockets import RealSocket
 from stallwatch.cpython.variables import type_name
 from stallwatch.stacks.blocks import Block, Reason
 from stallwatch.stacks.threads import LOCK, RLOCK
@@ -68,7 +68,7 @@ def giving_back(block: Block, *, by_signal: bool) -> Wake | None:
 def _shut(sock: socket.socket) -> None:
     """Frees a blocked read or write at once, plain or TLS, which closing the socket does not."""
     with suppress(OSError):
-        _socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        RealSocket.shutdown(sock, socket.SHUT_RDWR)
 
 
 def _shut_descriptor(descriptor: int) -> None:
@@ -78,7 +78,8 @@ def _shut_descriptor(descriptor: int) -> None:
 
 def _tree_of(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [root := psutil.Process(pid), *root.children(recursive=True)]
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
     return []
 
 

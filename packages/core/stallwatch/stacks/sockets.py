@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import _socket
 from types import FrameType
 from typing import Any
 
+from stallwatch.cpython.sockets import RealSocket
 from stallwatch.cpython.variables import MISSING, attribute, is_a, local
 from stallwatch.stacks.blocks import Block, Reason
 
@@ -24,7 +24,7 @@ def socket_near(frames: list[FrameType]) -> Any:
 
 def socket_of(value: Any) -> Any:
     for _ in range(6):
-        if value is None or is_a(value, _socket.socket):
+        if value is None or is_a(value, RealSocket):
             return value
         inner = (attribute(value, name) for name in _INNER)
         there = (each for each in inner if each is not MISSING and each is not None)
@@ -35,11 +35,11 @@ def socket_of(value: Any) -> Any:
 def socket_block(sock: Any) -> Block:
     if sock is None:
         return Block(Reason.SOCKET)
-    timeout = _socket.socket.gettimeout(sock)
+    timeout = RealSocket.gettimeout(sock)
     # On a socket that never blocks, whoever polls it keeps the time.
     block = Block(Reason.SOCKET, ... if timeout == 0 else timeout, socket=sock)
     try:
-        block.peer = address(_socket.socket.getpeername(sock))
+        block.peer = address(RealSocket.getpeername(sock))
     except OSError:  # listening, or still connecting
         block.reason = Reason.CONNECT
     return block

@@ -10,11 +10,11 @@ from stallwatch.cpython.frames import calling_line
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.workers import is_pool_worker, noting_starts
 from stallwatch.tracking.steps import Run, current
-from stallwatch.tracking.tree import path_of
+from stallwatch.tracking.tree import raw_path_of
 
 
 class Starter(NamedTuple):
-    path: list[str]  # from the run down to the step
+    raw_path: list[str]  # from the run down to the step
     where: str | None
     run: weakref.ref[Run]
 
@@ -26,7 +26,7 @@ def _note(thread: threading.Thread) -> None:
     if (step := current()) is not None:
         # Frameworks start a pool's thread for every tool call, and its line would say little.
         where = None if is_pool_worker(thread) else calling_line()
-        _starters[thread] = Starter(path_of(step), where, weakref.ref(step.run))
+        _starters[thread] = Starter(raw_path_of(step), where, weakref.ref(step.run))
 
 
 recording = Patch(lambda: noting_starts(_note))

@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, FrameType, MethodDescriptorType, ModuleTy
 from types import WrapperDescriptorType as SlotWrapperType
 from typing import Any
 
-from stallwatch.cpython.executors import POOL_JOB, is_done, processes_of
+from stallwatch.cpython.executors import POOL_JOB, is_done, processes_of, processes_of_result
 from stallwatch.cpython.frames import function_of, module_of, package_of
 from stallwatch.cpython.sites import Site, site_of
 from stallwatch.cpython.sleep import interruptible
@@ -135,15 +135,12 @@ def _condition(tail: list[FrameType]) -> Block | None:
         futures = local(frame, "pending") or local(frame, "fs")
         block.on = [each for each in list(futures) if not is_done(each)]
         block.any = local(frame, "return_when") != concurrent.futures.ALL_COMPLETED
-    elif pool := _find(tail, *(f"multiprocessing.pool.{n}" for n in _POOL_WAITS)):
-        workers = attribute(local(pool, "self"), "_pool._pool")
-        pids = [attribute(each, "_popen.pid") for each in workers] if type(workers) is list else []
-        if pids := [pid for pid in pids if type(pid) is int]:  # a `ThreadPool` has none
-            block.reason, block.pids = Reason.PROCESS_POOL, pids
+    elif pids := (pool := _find(tail, *_POOL_WAITS)) and processes_of_result(local(pool, "self")):
+        block.reason, block.pids = Reason.PROCESS_POOL, pids
     return block
 
 
-_POOL_WAITS = ("ApplyResult.wait", "IMapIterator.next")
+_POOL_WAITS = ("multiprocessing.pool.ApplyResult.wait", "multiprocessing.pool.IMapIterator.next")
 
 
 def _join(tail: list[FrameType]) -> Block | None:

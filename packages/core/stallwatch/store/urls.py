@@ -2,41 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stallwatch.model.errors import SettingError
-from stallwatch.store.base import Store
+from stallwatch.model.extras import how_to_get
+from stallwatch.model.settings import writable_file
+
+if TYPE_CHECKING:
+    from stallwatch.store.base import Store
 
 _FORMS = "local, sqlite:///path, redis://host, rediss://host or unix:///path"
+_REDIS = ("redis://", "rediss://", "unix://", "valkey://", "valkeys://")
 
 
 def open_store(url: str) -> Store:
     """Check the setting and return its store, which connects when it is first used."""
+    if is_redis(url):
+        return _redis(url)
+    from stallwatch.store.sqlite import SqliteStore
+
+    return SqliteStore(file_of(url))
+
+
+def is_redis(url: str) -> bool:
+    return url.strip().lower().startswith(_REDIS)
+
+
+def file_of(url: str) -> Path:
+    """Check the setting of a store that is a file."""
     scheme, separator, rest = url.strip().partition("://")
-    scheme = scheme.lower()
+    with _as_setting_error():
+        if scheme.lower() == "local" and not separator:
+            from platformdirs import user_state_path
+
+            return writable_file(user_state_path("stallwatch", appauthor=False) / "store.db")
+        if scheme.lower() != "sqlite" or not separator:
+            raise ValueError(f"expected {_FORMS}")
+        if not rest.startswith("/") or not rest.strip("/") or rest.endswith(":memory:"):
+            raise ValueError(
+                "expected sqlite:/// and a file's path, as in sqlite:///var/tmp/runs.db"
+            )
+        return writable_file(_path(rest))
+
+
+@contextmanager
+def _as_setting_error() -> Iterator[None]:
     try:
-        if scheme == "local" and not separator:
-            return _local()
-        if scheme == "sqlite" and separator:
-            return _sqlite(rest)
-        if scheme in ("redis", "rediss", "unix", "valkey", "valkeys") and separator:
-            return _redis(f"{scheme.replace('valkey', 'redis')}://{rest}")
-        raise ValueError(f"expected {_FORMS}")
+        yield
     except (ValueError, OSError, RuntimeError) as error:
         raise SettingError(f"store: {error}") from None
-
-
-def _local() -> Store:
-    from platformdirs import user_state_path
-
-    return _at(user_state_path("stallwatch", appauthor=False) / "store.db")
-
-
-def _sqlite(rest: str) -> Store:
-    if not rest.startswith("/") or not rest.strip("/") or rest.endswith(":memory:"):
-        raise ValueError("expected sqlite:/// and a file's path, as in sqlite:///var/tmp/runs.db")
-    return _at(_path(rest))
 
 
 def _path(rest: str) -> Path:
@@ -54,16 +72,11 @@ def anchored(url: str) -> str:
     return url
 
 
-def _at(path: Path) -> Store:
-    from stallwatch.model.settings import writable_file
-    from stallwatch.store.sqlite import SqliteStore
-
-    return SqliteStore(writable_file(path))
-
-
+@_as_setting_error()
 def _redis(url: str) -> Store:
     if find_spec("redis") is None:
-        raise ValueError('Redis needs the extra "redis": pip install "stallwatch[redis]"')
+        raise ValueError(f"redis-py is not installed; {how_to_get('redis')}")
     from stallwatch.store.redis import RedisStore
 
-    return RedisStore(url)
+    scheme, _, rest = url.strip().partition("://")
+    return RedisStore(f"{scheme.lower().replace('valkey', 'redis')}://{rest}")

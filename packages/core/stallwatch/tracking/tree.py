@@ -100,6 +100,11 @@ def run_of(node: Node) -> Run:
 
 def path_of(step: Step) -> list[str]:
     """Names from the run down to the step, with each agent where it comes in."""
+    return [plain(name) for name in raw_path_of(step)]
+
+
+def raw_path_of(step: Step) -> list[str]:
+    """The same, much quicker, before the names have been made safe to show."""
     names: list[str] = []
     for each in step.lineage():
         for name in (each.name, each.own_agent):
@@ -110,7 +115,7 @@ def path_of(step: Step) -> list[str]:
             break
     if len(names) == 1 and step.parent is not None:
         names.append(step.run.name)
-    return [plain(name) for name in reversed(names)]
+    return names[::-1]
 
 
 def label(name: str, agent: str | None) -> str:
