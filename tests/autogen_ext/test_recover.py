@@ -128,6 +128,21 @@ async def test_a_tool_that_no_model_asked_for_gets_no_note_as_its_result(simulat
     await runtime.stop_when_idle()
 
 
+async def test_after_an_abort_the_next_run_has_a_note_and_each_message_once(simulate):
+    async def quote(task: str) -> str:
+        await forever()
+
+    agent = clerk("quote", tools=[quote])
+    team = RoundRobinGroupChat([agent], max_turns=1)
+    watched(team, simulate(stall_after=2, on_stall="abort"))
+    for task in ("first", "second"):
+        with pytest.raises(StallError):
+            await team.run(task=task)
+    history = await agent.model_context.get_messages()
+    assert [each.content for each in history if each.type == "UserMessage"] == ["first", "second"]
+    assert history[2].content[0].content.startswith("[stallwatch] This call did not answer")
+
+
 async def test_a_retried_handler_gets_the_result_of_its_finished_tool(simulate):
     sent = []
 

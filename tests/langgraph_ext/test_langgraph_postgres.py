@@ -52,3 +52,21 @@ async def test_an_async_store_names_the_server_and_serves_the_next_run(watch, lo
         await graph.ainvoke({})
     assert locked.culprit.path == ["LangGraph", "remember", "store write"]
     assert "test_langgraph_postgres.py" in locked.culprit.where
+
+
+async def test_a_stopped_async_query_is_cancelled_on_the_server(watch, locked):
+    rolled_back = []
+
+    async def write(state):
+        try:
+            await connection.execute("insert into mails values (1)")
+        except Exception:
+            rolled_back.append(True)
+            raise
+
+    async with await psycopg.AsyncConnection.connect(locked.dsn, autocommit=True) as connection:
+        await connection.execute("create table mails (n int)")
+        with locked("mails"):
+            await line_of(dict, write).ainvoke({}, config(watch(stall_after=3, on_stall="abort")))
+        assert await (await connection.execute("select * from mails")).fetchall() == []
+    assert rolled_back

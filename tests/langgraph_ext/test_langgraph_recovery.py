@@ -1,15 +1,21 @@
 import asyncio
 import queue
 import threading
+from contextlib import suppress
 from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import (
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    ToolRetryMiddleware,
+)
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from stallwatch import Recover, StallError
@@ -235,6 +241,45 @@ def test_a_nodes_own_retry_policy_does_not_run_it_again_while_it_is_being_stoppe
     with pytest.raises(StallError):
         builder.compile().invoke({}, config(watch(stall_after=LIMIT, on_stall="abort")))
     assert started == [1]
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_what_a_stopped_node_returns_is_not_in_its_checkpoint(watch, mode):
+    tries = []
+
+    def fetch(state):
+        tries.append(interrupt("go?"))
+        with suppress(Exception):
+            return {"doc": hang() if len(tries) == 1 else "whole"}
+        return {"doc": "cut"}
+
+    graph = line_of(State, fetch, checkpointer=InMemorySaver())
+    options = config(watch(stall_after=LIMIT, on_stall="abort"), configurable={"thread_id": "1"})
+    run(graph, {}, options, mode)
+    with pytest.raises(StallError):
+        run(graph, Command(resume="yes"), options, mode)
+    assert (run(graph, None, options, mode), tries) == ({"doc": "whole"}, ["yes"] * 2)
+
+
+def test_a_tool_node_that_handles_errors_keeps_the_note_and_not_the_alert(watch, model):
+    dog, mails = watch(stall_after=LIMIT, on_stall="abort"), []
+    model.play(Say(calls=[("charge", {"amount": 30}), ("send_mail", {"to": "bob"})]))
+    ask = "ask", lambda state: {"messages": chat(model).invoke(state["messages"])}
+    tools = ToolNode([hung_tool([]), mailer(mails)], handle_tool_errors=True)
+    graph = line_of(MessagesState, ask, tools, checkpointer=InMemorySaver())
+    options = config(dog, configurable={"thread_id": "1"})
+    with pytest.raises(StallError, match="has made no progress"):
+        graph.invoke(ASK, options)
+    *_, note, sent = graph.invoke(None, options)["messages"]
+    assert ("[stallwatch]" in note.content, "Run id" in note.content) == (True, False)
+    assert (sent.content, mails) == ("sent", ["bob"])
+
+
+def test_middleware_that_answers_with_a_models_error_shows_the_user_no_alert(watch, model):
+    model.play(Silence())
+    agent = create_agent(chat(model), middleware=[ModelRetryMiddleware(max_retries=0)])
+    state = agent.invoke(ASK, config(watch(stall_after=LIMIT, on_stall="recover")))
+    assert state["messages"][-1].content.endswith("did not answer in time and was stopped.")
 
 
 def test_an_async_node_rolls_back_as_it_would_for_a_timeout(watch):

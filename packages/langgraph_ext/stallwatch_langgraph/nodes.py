@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.constants import START
 
@@ -20,7 +21,7 @@ from stallwatch.adapter import Work, call_of, current, guarded, keep_results, ne
 from stallwatch_langgraph.graphs import NAMESPACE, Graph, open_nodes
 from stallwatch_langgraph.values import Pulled, Pushed
 
-_SCRATCHPAD, _RESUMING = "__pregel_scratchpad", "__pregel_resuming"
+_SCRATCHPAD, _RESUMING, _RESUME = "__pregel_scratchpad", "__pregel_resuming", "__resume__"
 _COUNTERS = ("call_counter", "interrupt_counter", "subgraph_counter")
 _batch: ContextVar[int] = ContextVar("stallwatch_task_batch", default=0)
 
@@ -87,9 +88,19 @@ class Node(Work):
 
     def on_end(self, step: Step) -> None:
         open_nodes.pop(self.namespace, None)
+        # A node that swallowed our error has written, and a resume would take it as finished.
+        # Replies to tool calls stay, since some may be those of finished tools.
+        if step.interrupted and not any(_is_reply(value) for _, value in self.owner.writes):
+            answers = [write for write in self.owner.writes if write[0] == _RESUME]
+            self.owner.writes.clear()
+            self.owner.writes.extend(answers)
 
     def next_batch(self, *_: object) -> None:
         self.batch += 1
+
+
+def _is_reply(value: object) -> bool:
+    return any(isinstance(m, ToolMessage) for m in (value if type(value) is list else [value]))
 
 
 def wrap_retry_check(original: Callable[..., bool]) -> Callable[..., bool]:

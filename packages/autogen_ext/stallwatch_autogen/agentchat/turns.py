@@ -13,7 +13,7 @@ from autogen_core.models import (
 from stallwatch import adapter as kit
 from stallwatch.adapter import Step, call_of, current, is_stopped
 from stallwatch_autogen.agentchat.base import Method, chat, is_a
-from stallwatch_autogen.agentchat.teams import note_turn
+from stallwatch_autogen.agentchat.teams import TeamRun, note_turn
 
 
 class Turn(kit.Work):
@@ -22,12 +22,17 @@ class Turn(kit.Work):
     has_model_stream = False  # whose chunks the agent only passes on
 
     def begin(self, agent: Any, messages: Any = (), *args: Any, **kwargs: Any) -> Step:
-        self.is_assistants = is_a(agent, "AssistantAgent")
+        self.messages, self.is_assistants = messages, is_a(agent, "AssistantAgent")
         # A copy, since a team empties the list that it passes.
         step = self.new_step(agent.name, list(messages), agent=agent.name)
         kit.distinct(step, getattr(agent, "_system_messages", None))  # namesakes may differ in it
         note_turn(step)
         return step
+
+    def on_end(self, step: Step) -> None:
+        """A team would hand a stopped turn's messages over again, and code in them run twice."""
+        if step.interrupted and call_of(self.parent, TeamRun) and type(self.messages) is list:
+            self.messages.clear()
 
     def from_fallback(self, value: Any) -> Any:
         if is_a(value, "Response"):
@@ -94,7 +99,7 @@ async def _answer_calls(context: Any) -> None:
 
 
 def _stopped(call: Any) -> FunctionExecutionResult:
-    text = "[stallwatch] The call was stopped. It may or may not have taken effect."
+    text = kit.STOPPED_CALL
     return FunctionExecutionResult(content=text, name=call.name, call_id=call.id, is_error=True)
 
 

@@ -21,6 +21,7 @@ LOOPING = (
     "[stallwatch] This call kept repeating itself without getting anywhere, and was stopped. Some "
     "of its work may have taken effect. Go on without its result, and say what is unconfirmed."
 )
+TIMED_OUT = "[stallwatch] This step did not answer in time and was stopped."
 REPEATED_CALL = (
     "[stallwatch] This call was not made, since an equal one has been made already and may have "
     "taken effect. Go on without making it again."

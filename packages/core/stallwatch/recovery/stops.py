@@ -161,8 +161,15 @@ class Stop:
         return self.successor
 
     def error(self, step: Step, *, timeout: bool) -> StallError:
-        kind: Any = step.error_type
-        error: StallError = (timing_out(kind) if timeout else kind)(self.case.incident)
+        """Frameworks hand the text of a step's error to a model, or to the user as an answer. So
+        only the error of an abort has the incident as its text, and not where a model reads it."""
+        kind, incident = step.error_type, self.case.incident
+        error = (timing_out(kind) if timeout else kind)(incident)
+        is_read = step.parent and step.origin and step.origin.answers_model
+        if is_read or (timeout and step.kind == "tool"):
+            error.args = (replacements.text_of(incident),)
+        elif timeout:
+            error.args = (replacements.TIMED_OUT,)
         return error
 
     def error_out_of(self, step: Step) -> BaseException:
@@ -229,12 +236,10 @@ class Stop:
     def raise_timeout(self) -> NoReturn:
         if (around := self.target.parent) is not None:
             state_of(around).timed_out = self
-        error = self.error(self.target, timeout=True)
-        if self.is_note:  # for a caller that hands the error's text to its model
-            error.args = (replacements.text_of(self.case.incident),)
+        if self.is_note:
             run = state_of(self.target.run)
             run.barred = [*run.barred, (self, {*run.calls, call_of(self.target)})]
-        raise error from None
+        raise self.error(self.target, timeout=True) from None
 
     def is_done(self) -> bool:
         """Whether the target has ended, or its new attempt is getting somewhere."""

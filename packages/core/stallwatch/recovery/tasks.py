@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from itertools import dropwhile
+from types import FrameType
 from typing import Any
 
 from stallwatch.cpython import cancelling
@@ -20,7 +22,7 @@ from stallwatch.model.guard import guarded
 from stallwatch.recovery import resending, waking
 from stallwatch.recovery.interrupts import Interrupts, error_of
 from stallwatch.recovery.stops import Stage
-from stallwatch.stacks.blocks import Sighting
+from stallwatch.stacks.blocks import Sighting, library_tail
 from stallwatch.stacks.look import Look
 
 _WAIT = "asyncio.tasks._wait"
@@ -28,6 +30,10 @@ _WAIT = "asyncio.tasks._wait"
 
 class CancelledByTimeout(StepTimeout, asyncio.CancelledError):
     pass
+
+
+class CancelledByError(Exception, asyncio.CancelledError):
+    """For where a `TimeoutError`, being an `OSError`, would pass for a broken connection."""
 
 
 def is_suspended(sighting: Sighting) -> bool:
@@ -47,14 +53,14 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     kills = [kill for kill in children if kill is not None]
     for each in softened:
         resending.forbid(interrupts, each.frames)
-    soft = [each.actor for each in softened]
+    soft = [(each.actor, _soft_error(each)) for each in softened]
 
     def on_its_loop() -> None:  # where it can't be running at the same time
         if not interrupts.applies or task.done():
             return
         interrupts.arrive(error_of(stage)())
-        for each in soft:
-            cancelling.exchange_cancellation(each, CancelledByTimeout)
+        for each, error in soft:
+            cancelling.exchange_cancellation(each, error)
         cancelling.cancel(task)
         for each in own:
             each.cancel()
@@ -71,6 +77,20 @@ def _may_soften(task: Sighting) -> bool:
     """An ordinary error in the task that reads an HTTP/2 connection fails all of its streams."""
     shares = any(module_of(frame).endswith(".http2") for frame in task.frames)
     return not shares and any(map(is_users, task.frames))
+
+
+def _soft_error(task: Sighting) -> type[BaseException]:
+    """A library that cleans up for a cancellation must get to see it. psycopg, for one, then ends
+    the query on the server, which would otherwise take effect later."""
+    inside = dropwhile(lambda frame: not _handles_cancellation(frame), library_tail(task.frames))
+    hides_it = any("OSError" in frame.f_code.co_names for frame in list(inside)[1:])
+    return CancelledByError if hides_it else CancelledByTimeout
+
+
+def _handles_cancellation(frame: FrameType) -> bool:
+    names, cancelled = frame.f_code.co_names, asyncio.CancelledError
+    groups = (each for each in map(frame.f_globals.get, names) if type(each) is tuple)
+    return cancelled.__name__ in names or any(e is cancelled for group in groups for e in group)
 
 
 def throw(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], look: Look) -> None:
