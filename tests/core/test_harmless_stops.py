@@ -14,12 +14,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from stallwatch import Recover, StallError, waiting_for_human, watched
 from stallwatch.cpython.abandoning import abandoned_count
 from support import PATIENCE, run_program, until
+from support.model_server import Silence
 from support.postgres import postgres  # noqa: F401
 
 LIMIT = 0.3
@@ -179,20 +181,93 @@ def test_each_job_in_a_steps_own_pool_gets_the_ordinary_error(watch):
     assert seen == ["rolled back"] * 4
 
 
-def test_a_retry_loop_of_the_steps_own_ends_at_its_pause(watch):
-    charges = []
+@pytest.mark.parametrize("stuck_in", ["a wait", "a request"])
+def test_a_retry_loop_of_the_steps_own_ends_at_its_pause(watch, model, stuck_in):
+    charges, wait = [], hang
+    if stuck_in == "a request":
+        model.play(Silence())
+        wait = partial(
+            pytest.importorskip("urllib3").request,
+            "POST",
+            model.url,
+            json={},
+            timeout=None,
+            retries=False,
+        )
 
     def work():
         for _ in range(3):
             with contextlib.suppress(Exception):
                 charges.append(30)
-                return hang()
-            time.sleep(0.01)
+                return wait()
+            time.sleep(0)
 
-    assert (watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))(), charges) == (
-        "spare",
-        [30],
+    result = watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))()
+    assert (result, charges) == ("spare", [30])
+
+
+async def test_a_tasks_retry_loop_ends_at_its_pause(watch):
+    charges = []
+
+    async def work():
+        for _ in range(3):
+            with contextlib.suppress(Exception):
+                charges.append(30)
+                await asyncio.Event().wait()
+            await asyncio.sleep(0)
+
+    result = await watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))()
+    assert (result, charges) == ("spare", [30])
+
+
+def test_a_job_that_is_still_queued_does_not_run_after_its_step_was_stopped(watch):
+    gate, charges = threading.Event(), []
+    with ThreadPoolExecutor(1) as pool:
+        neighbour = pool.submit(gate.wait)
+        work = watched(
+            lambda: pool.submit(charges.append, 30).result(),
+            watchdog=watch(stall_after=LIMIT, on_stall=SPARE),
+        )
+        assert work() == "spare"
+        gate.set()
+    assert (neighbour.result(), charges) == (True, [])
+
+
+async def test_a_coroutine_that_the_step_runs_on_another_threads_loop_is_cancelled(watch):
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    async def charge():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    @watched(watchdog=watch(stall_after=LIMIT, on_stall=SPARE))
+    def work():
+        return asyncio.run_coroutine_threadsafe(charge(), loop).result()
+
+    assert await asyncio.to_thread(work) == "spare"
+    await asyncio.wait_for(ended.wait(), PATIENCE)
+
+
+def test_a_thread_that_an_abandoned_step_started_and_joins_does_not_hold_up_the_exit(tmp_path):
+    done = run_program(
+        tmp_path,
+        """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        from stallwatch import Watchdog, waiting_for_human, watched
+
+        @watched(watchdog=Watchdog(stall_after=1, on_stall="abort"))
+        def work():
+            with waiting_for_human():
+                (helper := threading.Thread(target=threading.Event().wait)).start()
+            helper.join()
+
+        print(type(ThreadPoolExecutor().submit(work).exception()).__name__)
+        """,
     )
+    assert (done.returncode, done.stdout) == (0, "StallError\n")
 
 
 @pytest.mark.parametrize("way", ["with", "by hand", "logging"])

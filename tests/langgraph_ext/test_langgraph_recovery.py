@@ -11,6 +11,7 @@ from langchain.agents.middleware import (
     ModelRetryMiddleware,
     ToolRetryMiddleware,
 )
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -231,6 +232,19 @@ def test_a_tool_that_has_had_a_persons_answer_is_not_left_out_of_a_retry(watch):
     with pytest.raises(StallError):
         graph.invoke(Command(resume="no"), options)
     assert answers == ["no"]
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_a_tool_is_not_retried_for_a_listener_that_hangs_on_its_result(watch, mode):
+    class Audit(BaseCallbackHandler):
+        def on_tool_end(self, *_, **__):
+            hang()
+
+    send = mailer(mails := []).with_config(callbacks=[Audit()]) | (lambda _: {})
+    graph = line_of(State, ("notify", (lambda _: {"to": "bob"}) | send))
+    with pytest.raises(StallError):
+        run(graph, {}, config(watch(stall_after=LIMIT, on_stall="retry")), mode)
+    assert mails == ["bob"]
 
 
 def test_a_nodes_own_retry_policy_does_not_run_it_again_while_it_is_being_stopped(watch):

@@ -22,7 +22,13 @@ seams = Adapter(
         "langgraph.prebuilt.tool_node.ToolNode._run_one",
         "langchain.tools.tool_node._ToolNode._run_one",
     ],
-    after_the_work=[f"langgraph.graph._branch.BranchSpec.{n}" for n in ("_route", "_aroute")],
+    after_the_work={
+        "node": [f"langgraph.graph._branch.BranchSpec.{n}" for n in ("_route", "_aroute")],
+        "tool": [
+            f"langchain_core.callbacks.manager.{a}CallbackManagerForToolRun.on_tool_end"
+            for a in ("", "Async")
+        ],
+    },
 )
 attach, install = seams.attach, seams.install
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -75,7 +75,7 @@ class Adapter(Seams):
         control_flow: Iterable[type[BaseException]] = (),
         pass_through: Iterable[str] = (),
         tool_callers: Iterable[str] = (),
-        after_the_work: Iterable[str] = (),
+        after_the_work: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         super().__init__(framework)
         self.versions = dict(versions or {})
@@ -85,7 +85,7 @@ class Adapter(Seams):
             control_flow=tuple(control_flow),
             pass_through=tuple(pass_through),
             tool_callers=tuple(tool_callers),
-            after_the_work=tuple(after_the_work),
+            after_the_work=after_the_work or {},
         )
         self._groups: list[list[_Place]] = []  # each is wrapped as one
         self._attached = 0  # how many of them

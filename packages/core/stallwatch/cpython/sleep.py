@@ -1,7 +1,8 @@
-"""A `time.sleep` that another thread can end. The real one can be woken on the main thread only."""
+"""Sleeps that recovery can refuse or end. The real `time.sleep` can be woken only by a signal."""
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import threading
 import time
@@ -50,3 +51,14 @@ def replacing_sleep(
     if type(time.sleep) is not BuiltinFunctionType:
         return nullcontext()
     return replaced(time, "sleep", _Sleep(may_be_stopped, check))
+
+
+def checking_async_sleep(check: Callable[[], None]) -> AbstractContextManager[None]:
+    original = asyncio.sleep
+
+    @functools.wraps(original)
+    def sleep(*args: Any, **kwargs: Any) -> Any:  # no coroutine, which would add a frame
+        check()
+        return original(*args, **kwargs)
+
+    return replaced(asyncio, "sleep", sleep)

@@ -22,8 +22,9 @@ from stallwatch.cpython.variables import local
 from stallwatch.recovery import threads
 from stallwatch.recovery.interrupts import Interrupts
 from stallwatch.recovery.stops import Plan, Stop, state_of
-from stallwatch.stacks.blocks import Sighting
+from stallwatch.stacks.blocks import Reason, Sighting
 from stallwatch.stacks.look import Look
+from stallwatch.stacks.starters import starter_of
 from stallwatch.tracking.steps import CURRENT, Run, Step
 from stallwatch.tracking.tree import label
 
@@ -69,6 +70,10 @@ def abandon(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
     for each in lost:
         let_go(each)
     abandoning.replace(thread, job and job.pool)
+    joined = sighting.block.subject if sighting.block.reason is Reason.THREAD else None
+    if joined and (starter := starter_of(joined)) and starter.run() is step.run:
+        abandoned.add(joined)  # or it would hold up the exit in its turn
+        abandoning.release(joined)
     for future in futures if error else ():
         with suppress(concurrent.futures.InvalidStateError):
             future.set_exception(error)

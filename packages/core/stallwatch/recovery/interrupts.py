@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 from stallwatch.model.errors import Interrupted, StepTimeout
 from stallwatch.recovery.stops import CLEAN_UP, Stage, Stop, exit_among, state_of
@@ -31,6 +33,7 @@ class Interrupts:
         self.queued = False  # an exception is waiting for the thread to wake
         self.in_request = False  # the HTTP layer has been asked to end its request
         self.search: Search | None = None
+        self.handed_on: list[Future[Any]] = []  # work that goes on unless it is cancelled
 
     @property
     def are_used_up(self) -> bool:
@@ -58,6 +61,8 @@ class Interrupts:
             self._state.exit = self._state.exit or exit_among(sys.exception())
             is_soft = isinstance(error, StepTimeout)
             self._state.note_interrupt(self.step, Stage.SOFT if is_soft else Stage.HARD)
+            for future in self.handed_on:
+                future.cancel()
 
 
 def error_of(stage: Stage) -> type[BaseException]:

@@ -92,20 +92,19 @@ class Planner:
     def _choose(self, step: Step) -> tuple[Plan, Step] | None:
         """The plan for a stuck step and its target, or None if only an abort is left."""
         policy = self._policy(step)
-        if policy is None or self._has_done_its_work(step):
+        if policy is None or any(state_of(each).replaced for each in step.lineage()):
             return None
-        if any(state_of(each).replaced for each in step.lineage()):
-            return None
-        callable_ = next(
-            (each for each in step.lineage() if each.job), None
-        )  # no `with` block has one
+        callable_ = next((each for each in step.lineage() if each.job), None)  # no `with` block
+        if callable_ and self._has_done_its_work(callable_):
+            callable_ = None
         if callable_ and self._may_retry(callable_, policy):
             return Plan.RETRY, callable_
         if policy.fallback:
             # A fallback is written for the step that it is named for, and gets that step's input.
             named = lookup(self._policies.table, step)
             target = callable_ if named is None else named[1]
-            return (Plan.FALLBACK, target) if target and target.job else None
+            is_fit = target and target.job and not self._has_done_its_work(target)
+            return (Plan.FALLBACK, target) if target and is_fit else None
         if step.kind == "model" and policy.retries:
             return Plan.TIME_OUT, step
         return _answer(self._case, step) if policy.tells_model else None
@@ -117,8 +116,10 @@ class Planner:
         return not any(effects.runs_once(self._policies, each) for each in inside)
 
     def _has_done_its_work(self, step: Step) -> bool:
-        after = {name for each in step.frameworks() for name in each.after_the_work}
-        trail = trail_of(step, self._look.stacks) if after and step.kind == "node" else ()
+        after = {
+            name for each in step.frameworks() for name in each.after_the_work.get(step.kind, ())
+        }
+        trail = trail_of(step, self._look.stacks) if after else ()
         return any(function_of(frame) in after for each in trail for frame in each.frames)
 
     def _stop(self, plan: Plan, target: Step, culprit: Step) -> Stop:

@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from stallwatch.cpython.frames import stack_of
 from stallwatch.cpython.patches import Patch
+from stallwatch.cpython.sleep import checking_async_sleep
 from stallwatch.cpython.sockets import checking_sockets
 from stallwatch.model.errors import StepTimeout
 from stallwatch.recovery.interrupts import Interrupts
@@ -22,10 +25,9 @@ _stopped: dict[Interrupts, FrameType] = {}
 
 
 def forbid(interrupts: Interrupts, frames: list[FrameType]) -> None:
-    for ended in [
-        each for each in list(_stopped) if each.step.closed
-    ]:  # if its watchdog has closed
-        allow(ended)
+    for each in list(_stopped):
+        if each.step.closed:  # and its watchdog too, or that would have allowed it
+            allow(each)
     if frames:
         _stopped[interrupts] = frames[0]
         _checking.hold(interrupts.step.run.host)
@@ -44,8 +46,14 @@ def check(sends: bool = False) -> None:
     if _stopped and sys.exception() is None and not (sends and asyncio._get_running_loop()):
         frames = stack_of(sys._getframe())
         for interrupts, frame in list(_stopped.items()):
-            if interrupts.applies and interrupts.step.interrupted and frame in frames:
+            # The HTTP layer refuses requests itself, and spares a connection that others share.
+            is_refused = interrupts.applies and not (sends and interrupts.in_request)
+            if is_refused and interrupts.step.interrupted and frame in frames:
                 raise StepTimeout
 
 
-_checking = Patch(lambda: checking_sockets(check))
+@Patch
+@contextmanager
+def _checking() -> Iterator[None]:
+    with checking_sockets(check), checking_async_sleep(check):
+        yield

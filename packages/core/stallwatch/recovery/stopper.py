@@ -14,7 +14,7 @@ from stallwatch.model.guard import guarded
 from stallwatch.recovery import abandoning, resending, tasks, threads
 from stallwatch.recovery.interrupts import Interrupts
 from stallwatch.recovery.stops import CLEAN_UP, Plan, Stage, Status, Stop, state_of
-from stallwatch.recovery.workers import threads_among, workers_of
+from stallwatch.recovery.workers import handed_on, threads_among, workers_of
 from stallwatch.stacks.blocks import Reason, Sighting
 from stallwatch.stacks.look import Look
 from stallwatch.tracking.steps import Step
@@ -86,6 +86,7 @@ class Stopper:
             key = sighting.actor, job and job.item
             interrupts = progress.interrupts.setdefault(key, Interrupts(stop, step, look.now))
             if look.now >= interrupts.due:
+                interrupts.handed_on = handed_on(workers)
                 self._send(interrupts, sighting, workers, look)
             soonest = min(soonest, interrupts.due)
         progress.due = min(soonest, look.now + UNWIND)  # it may move on to other threads

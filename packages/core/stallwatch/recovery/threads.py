@@ -69,7 +69,7 @@ def interrupt(interrupts: Interrupts, sighting: Sighting, look: Look) -> bool:
     # An exception amid an import can leave the import lock held, and a library half loaded.
     if is_importing(place.frames) and now < search.since + SEARCH:
         return True
-    if sender.end_request() or sender.at_wait(place):
+    if sender.end_request(place) or sender.at_wait(place):
         return True
     if now >= search.still_since + STILL and safe_points.calls(place):
         return sender.at_blocked_call(place) or now < search.still_since + STILL + WAKE
@@ -107,15 +107,18 @@ class _Sender:
         self._step, self._thread = interrupts.step, sighting.thread or 0
         self._job_frame = _job_frame(self._step, sighting, look.stacks)
 
-    def end_request(self) -> bool:
+    def end_request(self, place: Place) -> bool:
         interrupts, io = self._interrupts, self._step.io
         if interrupts.sent or io is None or not io.in_flight or not interrupts.applies:
             return False
         interrupts.stop.enforce()
-        if ended := bool(io.abort()):
+        interrupts.in_request = True  # beforehand, since the request may end at once
+        resending.forbid(interrupts, self._own_frames(place))
+        if io.abort():
             interrupts.count(self._now)
-            interrupts.in_request = True
-        return ended
+        else:
+            interrupts.in_request = False
+        return interrupts.in_request
 
     def at_wait(self, place: Place) -> bool:
         if not safe_points.calls(place) or safe_points.starts_a_thread(place):

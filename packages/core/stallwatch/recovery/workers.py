@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
+from typing import Any
 
 from stallwatch.cpython.abandoning import count_waiters
 from stallwatch.cpython.variables import is_a
 from stallwatch.recovery import threads
-from stallwatch.stacks.blocks import Actor, Sighting
+from stallwatch.stacks.blocks import Actor, Reason, Sighting
 from stallwatch.stacks.snapshot import Snapshot, actor_of
 from stallwatch.tracking.steps import Step
 
@@ -34,6 +36,18 @@ def threads_among(workers: list[Sighting]) -> list[Sighting]:
     """The threads to interrupt. One that waits for others gets the exception from them."""
     running = [each for each in workers if each.thread is not None]
     return running[1:] if len(running) > 1 and running[0] is workers[0] else running
+
+
+def handed_on(workers: list[Sighting]) -> list[Any]:
+    """The futures among them whose work no interrupt reaches: a job that is still in its pool's
+    queue, or a coroutine on another thread's loop."""
+    tasks = {each.actor for each in workers if is_a(each.actor, asyncio.Task)}
+    return [
+        each.actor
+        for each in workers
+        if is_a(each.actor, concurrent.futures.Future)
+        and (each.block.reason is Reason.POOL_FULL or tasks.intersection(each.block.on))
+    ]
 
 
 def _is_shared(actor: Actor, step: Step, stacks: Snapshot) -> bool:

@@ -6,8 +6,8 @@ An adapter makes one `Call` for each step that it opens, and owns it. The core f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from stallwatch.model.errors import StallError
@@ -25,8 +25,8 @@ class Framework:
     pass_through: tuple[str, ...] = ()
     # Functions, as "module.Class.name", that return a tool's reply, after any middleware.
     tool_callers: tuple[str, ...] = ()
-    # Functions, as "module.Class.name", that run in a step once its body has returned.
-    after_the_work: tuple[str, ...] = ()
+    # Functions, as "module.Class.name", that run in a step of each kind once its body has returned.
+    after_the_work: Mapping[str, Collection[str]] = field(default_factory=dict)
 
 
 class Call:
