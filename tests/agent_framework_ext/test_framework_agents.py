@@ -1,3 +1,4 @@
+import asyncio
 import inspect
 import json
 import subprocess
@@ -203,6 +204,33 @@ async def test_a_slow_reader_and_one_that_leaves_are_no_stall(simulate, model):
         watchdog.advance(60, tick=5)
         assert (await anext(updates)).text == " two"
     assert (watchdog.opened, list(watchdog.engine.runs)) == ([], [])
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_stream_that_is_left_is_closed_once(watch, caplog, closes):
+    ended, kept = [], []
+
+    async def updates():
+        try:
+            yield af.AgentResponseUpdate(contents=[af.Content.from_text("one")])
+        finally:
+            await asyncio.sleep(0)  # as a connection's closing does
+            ended.append(True)
+
+    class Remote(af.BaseAgent):
+        def run(self, messages=None, **options):
+            return af.ResponseStream(updates(), finalizer=af.AgentResponse.from_updates)
+
+    async def main():
+        kept.append(stream := watched(Remote(), watchdog).run("Go.", stream=True))
+        await anext(stream)
+        if closes:
+            await stream.close()
+        assert len(ended) == closes
+
+    watchdog = watch()
+    asyncio.run(main())
+    assert (ended, caplog.messages, list(watchdog.engine.runs)) == ([True], [], [])
 
 
 async def test_a_tool_that_needs_approval_ends_the_run_and_goes_on(watch, model):

@@ -38,6 +38,21 @@ async def test_only_the_hung_branch_is_retried(skip_ahead, stream):
     assert culprit.where.endswith(line_with("ahang", scripts.__file__))
 
 
+async def test_a_hung_condition_is_blamed_and_not_the_workflows_queue(skip_ahead):
+    async def condition(message):
+        await ahang()
+
+    first = node("first")
+    builder = WorkflowBuilder(start_executor=first).add_edge(
+        first, node("then"), condition=condition
+    )
+    with pytest.raises(StallError) as raised:
+        await watched(builder.build(), skip_ahead(on_stall="abort")).run("Go.")
+    [culprit] = raised.value.incident.culprits
+    assert culprit.blocked_on == "event"
+    assert culprit.where.endswith(line_with("ahang", scripts.__file__))
+
+
 async def test_an_executors_fallback_is_sent_on(skip_ahead):
     policy = {"billing": Recover(fallback=lambda incident, message: f"skipped after {message}")}
     workflow = fan(node("api"), hanging_once("billing")).build()

@@ -36,6 +36,16 @@ def test_an_incident_gives_the_host_phase_attempt_and_timeout(simulate, server, 
     assert detail.endswith("attempt 1, and no timeout is set")
 
 
+@pytest.mark.parametrize(("policy", "advised"), [("alert", True), ("recover", False)])
+def test_recovery_is_advised_only_where_it_is_off(simulate, server, connect, policy, advised):
+    server.play(does.silence)
+    watchdog = simulate(stall_after=10, on_stall=policy)
+    in_thread(in_step, watchdog, connect(server, timeout=None, max_retries=0).ask)
+    advice = stall(watchdog, answered).advice
+    assert "first_byte" in advice
+    assert ("on_stall" in advice) == advised
+
+
 def test_an_incident_counts_the_sdks_attempts_and_gives_its_timeout(simulate, server, connect):
     server.play(does.say("fine"), does.refuse(500, retry_after_ms=1), does.silence)
     watchdog, sdk = simulate(stall_after=10), connect(server, timeout=90)

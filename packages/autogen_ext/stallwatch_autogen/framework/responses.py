@@ -6,6 +6,7 @@ the caller's context. The step opens when the result is first awaited or read.
 
 import inspect
 from collections.abc import AsyncGenerator
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -47,7 +48,7 @@ class Responding(kit.Spec):
         updates = kit.aiterate(step, partial(self._updates, step), partial(self._show, step))
         if hasattr(made, "__aiter__") and not isinstance(made, ResponseStream):
             return updates
-        return ResponseStream(updates, finalizer=self._final, cleanup_hooks=[self._drop_unused])
+        return ResponseStream(updates, finalizer=self._final, cleanup_hooks=[self._clean_up])
 
     def attempt(self, step: Step | None = None) -> Any:
         made, self.made = self.made, None
@@ -57,28 +58,35 @@ class Responding(kit.Spec):
         try:
             return await step.acall(self.attempt)
         finally:
-            await self._drop_unused()
+            await self._clean_up()
 
-    async def _drop_unused(self) -> None:
-        """The step was refused, or the stream was closed unread."""
+    async def _clean_up(self) -> None:
+        """Close what the method has made, read or not.
+
+        Our generators leave a `ResponseStream` open: if the program drops it, asyncio closes the
+        generators inside it one by one, and a second closing would collide with that.
+        """
         made, self.made = self.made, None
-        if isinstance(made, ResponseStream):
-            self.stream = made
-            await made.close()
-        elif inspect.iscoroutine(made):
+        if inspect.iscoroutine(made):
             made.close()
+        elif isinstance(made, ResponseStream):
+            self.stream = made
+        if isinstance(self.stream, ResponseStream):
+            await self.stream.close()
 
     async def _updates(self, step: Step) -> AsyncGenerator[Any, None]:
+        if self.stream is not None:
+            await self._clean_up()  # after an earlier attempt
         stream = self.attempt()
         self.stream = stream = stream if hasattr(stream, "__aiter__") else await stream
         is_plain = not isinstance(stream, ResponseStream)
-        async with kit.closing_stream(stream) if is_plain else stream as updates:
+        async with kit.closing_stream(stream) if is_plain else nullcontext(stream) as updates:
             async for update in updates:
                 yield update
-            if not is_plain:
-                response = await stream.get_final_response()
-                with kit.guarded("reading a step's result"):
-                    self.on_result(step, response)
+        if not is_plain:
+            response = await stream.get_final_response()
+            with kit.guarded("reading a step's result"):
+                self.on_result(step, response)
 
     def _show(self, step: Step, update: Any) -> None:
         try:

@@ -119,6 +119,10 @@ def parts_of(future: Any) -> list[Any] | None:
     return list(future._tasks) if is_a(future, asyncio.TaskGroup) else None
 
 
+def is_in_as_completed(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_name == "_wait_for_one" for frame in frames)
+
+
 def source_of(future: Any) -> tuple[Any, bool] | None:
     """The future whose result this one copies, and whether cancelling this one cancels that.
 

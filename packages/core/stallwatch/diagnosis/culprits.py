@@ -21,7 +21,13 @@ from stallwatch.stacks.blocks import Actor, Block, Reason, Sighting
 from stallwatch.stacks.look import Look
 from stallwatch.stacks.snapshot import actor_of
 from stallwatch.stacks.starters import starter_of
-from stallwatch.stacks.trail import callers_of, trail_from, trail_of, within_loop
+from stallwatch.stacks.trail import (
+    callers_of,
+    frames_along,
+    trail_from,
+    trail_to_cause,
+    within_loop,
+)
 from stallwatch.tracking.steps import Step
 from stallwatch.tracking.tree import label, path_of
 
@@ -44,7 +50,7 @@ def diagnose_step(step: Step, look: Look) -> Diagnosis:
     with guarded("reading a stack"):
         if (outermost := actor_of(step.run)) is not None:
             look.stacks.look(outermost)  # first, as it shows which packages are the user's
-        if trail := trail_of(step, look.stacks):
+        if trail := trail_to_cause(step, look.stacks):
             wait, frames = _read(trail, look)
             told = wording.explain(wait)
             if not any(map(is_users, inner := within_loop(frames))):
@@ -115,7 +121,7 @@ def _read(trail: list[Sighting], look: Look) -> tuple[Wait, list[FrameType]]:
     if (first := stacks.block_of(trail[-1].actor)).relation == "freezes" and trail[-1].frames:
         trail = [stacks.look(first.on[0])]  # what it awaits is beside the point
     last = next((each for each in reversed(trail) if each.frames), trail[0])
-    frames = [frame for each in trail for frame in each.frames]
+    frames = frames_along(trail)
     block, inside, death = _settle(last, trail, look), Inside(), None
     with guarded("looking up a library"):
         inside = library_around(frames, block.call, look.libraries)

@@ -16,7 +16,7 @@ UNREAD = 0.5  # a stream that has been left alone for this long is not being rea
 MAX_NAMED = 3
 
 _LEAK = "close each stream, in a `with` block or with .close(), also when you stop reading early"
-_RETRY = 'Watchdog(on_stall="recover")'
+_RECOVER = ', or Watchdog(on_stall="recover")'
 
 # A phase -> what goes on, the client's timeout that covers it, and what to try.
 _PHASES = {
@@ -43,22 +43,22 @@ _PHASES = {
     "reply": (
         "connected, waiting for a reply for {}",
         "read",
-        f"{{}} on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
+        "{} on the client, or Watchdog(http=HttpLimits(first_byte=120))",
     ),
     "headers": (
         "connected, the headers came but no reply body for {}",
         "read",
-        f"{{}} on the client, Watchdog(http=HttpLimits(first_byte=120)), or {_RETRY}",
+        "{} on the client, or Watchdog(http=HttpLimits(first_byte=120))",
     ),
     "body": (
         "stopped mid-body, with no more content for {}",
         "read",
-        f"{{}} on the client, Watchdog(http=HttpLimits(idle=60)), or {_RETRY}",
+        "{} on the client, or Watchdog(http=HttpLimits(idle=60))",
     ),
     "keep-alives": (
         "connected, keep-alives only for {}",
         "read",
-        f"Watchdog(http=HttpLimits(first_byte=120, idle=60)), which they can't defeat, or {_RETRY}",
+        "Watchdog(http=HttpLimits(first_byte=120, idle=60)), which they can't defeat",
     ),
     "backoff": ("waiting to try again for {}", "read", "check the provider's status"),
 }
@@ -89,6 +89,9 @@ def wait(exchange: Exchange, others: int, now: float) -> Explanation:
     if total := exchange.timeouts.get("total"):
         timeouts.append(f"the total timeout is {spoken(total)}")
     advice = advice.format("a shorter timeout" if timeouts else "a timeout")
+    step, is_answering = exchange.step, exchange.phase in ("reply", "body")
+    if is_answering and step is not None and step.run.host.settings.on_stall.of(step) is None:
+        advice += _RECOVER
     if exchange.deadlines is not None and (near := exchange.deadlines.nearest())[0] < inf:
         timeouts.append(f"the {near[1]} deadline is in {spoken(near[0])}")
         if phase != "pool":
@@ -98,7 +101,7 @@ def wait(exchange: Exchange, others: int, now: float) -> Explanation:
     detail = f"{exchange.target}: {state(exchange, now)}; attempt {exchange.attempt}, and "
     detail += " and ".join(timeouts) or "no timeout is set"
     detail += f" (the longest of {others + 1} requests)" if others else ""
-    reason = "http_reply" if exchange.phase in ("reply", "body") else f"http_{phase}"
+    reason = "http_reply" if is_answering else f"http_{phase}"
     return Explanation(detail, advice, reason, exchange.target.host, "http")
 
 

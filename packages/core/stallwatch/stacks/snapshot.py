@@ -359,6 +359,20 @@ class Snapshot:
         thread = actor if type(actor) is int else self._thread_of(actor.get_loop())
         return stack_of(self._top_of(thread)), []
 
+    def tasks_of(self, step: Step) -> list[Actor]:
+        """The tasks that have this step in their context, whether or not anything awaits them."""
+        return self._tasks_by_step.get(step, [])
+
+    @lazy
+    def _tasks_by_step(self) -> dict[Step | None, list[Actor]]:
+        found: dict[Step | None, list[Actor]] = {}
+        deadline = self._search_deadline()
+        for task in (task for loop in self._loops for task in asyncio.all_tasks(loop)):
+            if thread_time() > deadline:
+                break
+            found.setdefault(self.last_step_of(task), []).append(task)
+        return found
+
     def is_timed(self, actor: Actor) -> bool:
         """Whether a timer may end the wait of this task or future, or of one that awaits it."""
         return timers.is_future(actor) and (self._timed is None or actor in self._timed)

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from types import FrameType
 
-from stallwatch.cpython.frames import function_of, is_users
-from stallwatch.stacks.blocks import Actor, Sighting
+from stallwatch.cpython.coroutines import is_in_as_completed
+from stallwatch.cpython.frames import (
+    function_of,
+    is_framework,
+    is_third_party,
+    is_users,
+    package_of,
+)
+from stallwatch.stacks.blocks import Actor, Sighting, library_tail
 from stallwatch.stacks.snapshot import Snapshot, actor_of
 from stallwatch.stacks.threads import LOOP_CALLBACK
 from stallwatch.tracking import graph
@@ -21,6 +28,34 @@ def trail_of(step: Step, stacks: Snapshot) -> list[Sighting]:
     if worker and trail and not trail[-1].frames:  # it ends at a future that tells nothing
         trail += trail_from(worker, step, stacks)
     return trail
+
+
+def trail_to_cause(step: Step, stacks: Snapshot) -> list[Sighting]:
+    """`trail_of`, unless that ends where a framework collects the results of the step's other
+    tasks. Nothing links a queue to who fills it, so the one that is in the user's code stands for
+    the step. The framework's own tasks come first, as the user's may be at something else."""
+    trail = trail_of(step, stacks)
+    if not trail or trail[-1].block.on or not _is_collecting(trail):
+        return trail
+    seen = [each.actor for each in trail]
+    tasks = [task for task in stacks.tasks_of(step)[:MAX_HOPS] if task not in seen]
+    tasks.sort(key=lambda task: any(map(is_users, stacks.look(task).frames[:1])))
+    others = (trail_from(task, step, stacks) for task in tasks)
+    return next((each for each in others if any(map(is_users, frames_along(each)))), trail)
+
+
+def _is_collecting(trail: list[Sighting]) -> bool:
+    tail = library_tail(frames_along(trail))
+    packages = {package_of(frame) for frame in tail if is_third_party(frame)}
+    last = next((each for each in reversed(trail) if each.frames), trail[0])
+    waits = last.block.kind in ("future", "queue", "event")
+    return (
+        waits and all(map(is_framework, packages)) and (bool(packages) or is_in_as_completed(tail))
+    )
+
+
+def frames_along(trail: list[Sighting]) -> list[FrameType]:
+    return [frame for each in trail for frame in each.frames]
 
 
 def trail_from(actor: Actor | None, step: Step | None, stacks: Snapshot) -> list[Sighting]:
