@@ -96,6 +96,23 @@ async def test_an_executor_that_has_sent_a_message_is_not_retried(skip_ahead):
     assert len(sent) == 1
 
 
+async def test_a_retried_executor_gets_the_result_of_its_finished_tool(skip_ahead):
+    paid, results = [], []
+
+    @af.tool
+    async def pay(amount: int) -> str:
+        paid.append(amount)
+        return "paid"
+
+    async def work(message, ctx):
+        results.append(await pay.invoke(arguments={"amount": 30}))
+        return await ahang() if len(results) == 1 else "billing"
+
+    workflow = fan(node("api"), node("billing", work)).build()
+    result = await watched(workflow, skip_ahead(on_stall="retry")).run("Go.")
+    assert (result.get_outputs(), paid, results[1]) == ([["api", "billing"]], [30], results[0])
+
+
 async def test_crossed_locks_are_a_deadlock(watch):
     def taking(first, second):
         async def work(message, ctx):

@@ -40,6 +40,25 @@ def test_a_task_whose_step_callback_hangs_does_not_run_its_tools_again(watch, mo
     assert paid == [1]
 
 
+def test_a_retried_flow_method_gets_the_result_of_its_finished_tool(watch):
+    paid, results = [], []
+
+    @tool
+    def pay(amount: int) -> dict:
+        """Pays."""
+        paid.append(amount)
+        return {"paid": amount}
+
+    class Payment(Flow):
+        @start()
+        def settle(self):
+            results.append(pay.run(amount=30))
+            return threading.Event().wait() if len(results) == 1 else results
+
+    watched(flow := Payment(), watch(stall_after=3, on_stall="retry"))
+    assert (flow.kickoff(), paid) == ([{"paid": 30}] * 2, [30])
+
+
 def test_another_agents_output_stands_in_for_a_model_call_as_its_text(watch, model):
     model.play(Silence())
     policy = Recover(fallback=lambda *_: LiteAgentOutput(raw="backup", agent_role="Spare"))

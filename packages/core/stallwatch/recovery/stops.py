@@ -163,8 +163,9 @@ class Stop:
     def error(self, step: Step, *, timeout: bool) -> StallError:
         """Frameworks hand the text of a step's error to a model, or to the user as an answer. So
         only the error of an abort has the incident as its text, and not where a model reads it."""
-        kind, incident = step.error_type, self.case.incident
-        error = (timing_out(kind) if timeout else kind)(incident)
+        kind: Any = step.error_type
+        incident = self.case.incident
+        error: StallError = (timing_out(kind) if timeout else kind)(incident)
         is_read = step.parent and step.origin and step.origin.answers_model
         if is_read or (timeout and step.kind == "tool"):
             error.args = (replacements.text_of(incident),)
