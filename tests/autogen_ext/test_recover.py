@@ -4,9 +4,10 @@ import threading
 
 import pytest
 from autogen_agentchat.agents import AssistantAgent
-from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import CancellationToken
+from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.tools import FunctionTool
 
 from stallwatch import StallError
@@ -22,6 +23,7 @@ from support.teams import (
     nothing_left,
     runtime_of,
     said,
+    since,
 )
 
 
@@ -141,6 +143,20 @@ async def test_after_an_abort_the_next_run_has_a_note_and_each_message_once(simu
     history = await agent.model_context.get_messages()
     assert [each.content for each in history if each.type == "UserMessage"] == ["first", "second"]
     assert history[2].content[0].content.startswith("[stallwatch] This call did not answer")
+
+
+@since("0.6")
+async def test_an_abort_reaches_the_managers_handler_that_nothing_awaits(simulate):
+    class Hanging(UnboundedChatCompletionContext):
+        async def add_message(self, message):
+            await forever()
+
+    watchdog = simulate(stall_after=2, on_stall="abort")
+    async with nothing_left(watchdog):
+        speakers = [Speaker("a"), Speaker("b")]
+        team = SelectorGroupChat(speakers, Scripted(lambda _: "a"), model_context=Hanging())
+        with pytest.raises(StallError):
+            await watched(team, watchdog).run(task="go")
 
 
 async def test_a_retried_handler_gets_the_result_of_its_finished_tool(simulate):

@@ -220,6 +220,27 @@ async def test_a_tasks_retry_loop_ends_at_its_pause(watch):
     assert (result, charges) == ("spare", [30])
 
 
+async def test_a_task_of_the_steps_that_blocks_its_loop_is_interrupted(watch):
+    async def block():
+        with contextlib.suppress(TimeoutError):
+            hang()
+
+    async def work():
+        started.append(asyncio.create_task(block()))
+        await asyncio.Event().wait()
+
+    started = []
+    assert await watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))() == "spare"
+    assert started[0].done()
+
+
+def test_a_sleep_in_a_pool_job_that_has_no_context_is_ended(watch):
+    dog = watch(stall_after=LIMIT, on_stall=SPARE)
+    with ThreadPoolExecutor(1) as pool:
+        work = watched(lambda: pool.submit(lambda: time.sleep(3600)).result(), watchdog=dog)
+        assert (work(), dog.having("escalated")) == ("spare", [])
+
+
 def test_a_job_that_is_still_queued_does_not_run_after_its_step_was_stopped(watch):
     gate, charges = threading.Event(), []
     with ThreadPoolExecutor(1) as pool:

@@ -224,7 +224,7 @@ async def test_a_task_that_ignores_cancellation_is_escalated(watch, monkeypatch)
         while not any(each.status == "escalated" for each in dog.events):
             try:  # noqa: SIM105
                 await asyncio.sleep(0.05)
-            except asyncio.CancelledError:
+            except (asyncio.CancelledError, TimeoutError):
                 pass
 
     with pytest.raises(StallError):

@@ -247,6 +247,23 @@ def test_a_tool_is_not_retried_for_a_listener_that_hangs_on_its_result(watch, mo
     assert mails == ["bob"]
 
 
+def test_a_sync_listener_that_hangs_in_an_async_run_is_stopped_too(watch, model):
+    """LangChain shields it, and its thread would keep `asyncio.run` from ending."""
+    ended = []
+
+    class Audit(BaseCallbackHandler):
+        def on_llm_end(self, *_, **__):
+            try:
+                hang()
+            finally:
+                ended.append(True)
+
+    agent = create_agent(chat(model, callbacks=[Audit()]))
+    with pytest.raises(StallError):
+        run(agent, ASK, config(watch(stall_after=LIMIT, on_stall="abort")), "ainvoke")
+    assert ended == [True]
+
+
 def test_a_nodes_own_retry_policy_does_not_run_it_again_while_it_is_being_stopped(watch):
     started = []
     builder = StateGraph(State).add_edge(START, "pay")

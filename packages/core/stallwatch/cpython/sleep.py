@@ -24,13 +24,13 @@ def _is_long(seconds: Any) -> bool:
 class _Sleep:
     """An object, since a function would become a method where a class keeps `time.sleep`."""
 
-    def __init__(self, may_be_stopped: Callable[[], bool], check: Callable[[], None]) -> None:
-        self._sleep, self._may_be_stopped, self._check = time.sleep, may_be_stopped, check
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._sleep, self._check = time.sleep, check
         functools.update_wrapper(self, self._sleep)
 
     def __call__(self, seconds: Any, /) -> None:
         self._check()
-        if _is_long(seconds) and self._may_be_stopped():
+        if _is_long(seconds):
             waiter = Lock()
             waiter.acquire()
             waiter.acquire(timeout=seconds)  # it reads no clock that a test can freeze
@@ -44,13 +44,11 @@ class _Sleep:
 interruptible = _Sleep.__call__  # to end it, release its variable `waiter`
 
 
-def replacing_sleep(
-    may_be_stopped: Callable[[], bool], check: Callable[[], None]
-) -> AbstractContextManager[None]:
+def replacing_sleep(check: Callable[[], None]) -> AbstractContextManager[None]:
     """A sleep that someone else has replaced, such as gevent or a test's mock, is left alone."""
     if type(time.sleep) is not BuiltinFunctionType:
         return nullcontext()
-    return replaced(time, "sleep", _Sleep(may_be_stopped, check))
+    return replaced(time, "sleep", _Sleep(check))
 
 
 def checking_async_sleep(check: Callable[[], None]) -> AbstractContextManager[None]:
@@ -58,7 +56,14 @@ def checking_async_sleep(check: Callable[[], None]) -> AbstractContextManager[No
 
     @functools.wraps(original)
     def sleep(*args: Any, **kwargs: Any) -> Any:  # no coroutine, which would add a frame
-        check()
+        try:
+            check()
+        except Exception as error:
+            return refuse(error)
         return original(*args, **kwargs)
+
+    async def refuse(error: Exception) -> None:
+        await original(0.01)  # or a loop that swallows the error would freeze the event loop
+        raise error
 
     return replaced(asyncio, "sleep", sleep)

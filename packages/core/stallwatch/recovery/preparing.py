@@ -6,7 +6,7 @@ from stallwatch.cpython import interrupts
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.sleep import replacing_sleep
 from stallwatch.recovery import resending
-from stallwatch.tracking.steps import CURRENT, Host
+from stallwatch.tracking.steps import Host
 
 
 def prepare(host: Host) -> None:
@@ -16,8 +16,4 @@ def prepare(host: Host) -> None:
         interrupts.wake_signal.hold(host)  # `Watchdog.cancel` works under any policy
 
 
-def _may_be_stopped() -> bool:
-    return (step := CURRENT.get()) is not None and step.run.host.settings.on_stall.recovers
-
-
-_sleep = Patch(lambda: replacing_sleep(_may_be_stopped, resending.check))
+_sleep = Patch(lambda: replacing_sleep(resending.check))

@@ -45,9 +45,11 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     step, stage = interrupts.step, interrupts.stage
     task: Any = sighting.actor
     tasks: list[Any] = [each for each in workers if is_a(each.actor, asyncio.Task)]
-    # `asyncio.wait` passes no cancellation on, so the tasks behind it need their own.
-    waits = (each for each in tasks if each.frames and function_of(each.frames[-1]) == _WAIT)
-    own: list[Any] = [t for each in waits for t in each.block.on if look.stacks.step_of(t) is step]
+    # A task that the cancellation isn't passed on to, as behind `asyncio.wait`, needs its own.
+    reached = {task, *(on for each in workers if _passes_on(each) for on in each.block.on)}
+    own = [
+        t.actor for t in tasks if t.actor not in reached and look.stacks.step_of(t.actor) is step
+    ]
     softened = [each for each in tasks if stage is Stage.SOFT and _may_soften(each)]
     children = (waking.waker(step, each.block) for each in tasks if each.block.kind == "subprocess")
     kills = [kill for kill in children if kill is not None]
@@ -71,6 +73,10 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     interrupts.count(look.now)
     with suppress(RuntimeError):  # its loop is closed
         task.get_loop().call_soon_threadsafe(on_its_loop)
+
+
+def _passes_on(waiter: Sighting) -> bool:
+    return waiter.block.relation == "works" and _WAIT not in map(function_of, waiter.frames[-1:])
 
 
 def _may_soften(task: Sighting) -> bool:

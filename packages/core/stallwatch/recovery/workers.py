@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+from collections.abc import Iterator
 from typing import Any
 
 from stallwatch.cpython.abandoning import count_waiters
+from stallwatch.cpython.frames import is_framework, package_of
 from stallwatch.cpython.variables import is_a
 from stallwatch.recovery import threads
 from stallwatch.stacks.blocks import Actor, Reason, Sighting
 from stallwatch.stacks.snapshot import Snapshot, actor_of
+from stallwatch.stacks.trail import trail_to_cause
 from stallwatch.tracking.steps import Step
 
 
 def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
     """The step's own thread or task, and all that work for it alone. Waiters come first."""
     start = actor_of(step)
-    actors: list[Actor] = [] if start is None else [start]
+    actors: list[Actor] = (
+        [] if start is None else [*dict.fromkeys([start, *_unlinked(step, stacks)])]
+    )
     seen = set(actors)
     for actor in actors:
         block = stacks.look(actor).block
@@ -30,6 +35,18 @@ def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
                 seen.add(other)
                 actors.append(other)
     return [stacks.look(actor) for actor in actors]
+
+
+def _unlinked(step: Step, stacks: Snapshot) -> Iterator[Actor]:
+    """The step's tasks that hold it up, though no cancellation would reach them: one that blocks
+    its loop, or one that a framework has shielded or collects from a queue. The user's own shielded
+    or background tasks are meant to outlive it."""
+    for each in trail_to_cause(step, stacks):
+        block = stacks.block_of(each.actor)
+        found = list(block.on) if block.reason is Reason.BLOCKED_LOOP else []
+        if each.frames and is_framework(package_of(each.frames[0])):
+            found.append(each.actor)
+        yield from (t for t in found if is_a(t, asyncio.Task) and stacks.step_of(t) is step)
 
 
 def threads_among(workers: list[Sighting]) -> list[Sighting]:
