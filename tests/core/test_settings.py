@@ -103,3 +103,32 @@ def test_a_misspelt_variable_is_pointed_out(monkeypatch, caplog):
     monkeypatch.setenv("STALLWATCH_STAL_AFTER", "5")
     Watchdog()
     assert "the nearest is STALLWATCH_STALL_AFTER" in caplog.text
+
+
+def test_the_nearest_variable_may_have_no_prefix(monkeypatch, caplog):
+    monkeypatch.setenv("STALLWATCH_NOTIFLY_URL", "http://127.0.0.1")
+    Watchdog()
+    assert "the nearest is NOTIFLY_URL" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["human_limit", "caps", "incident_log", "ping_url", "run_id"])
+def test_none_turns_off_what_is_off_by_default(monkeypatch, name):
+    monkeypatch.setenv(f"STALLWATCH_{name.upper()}", "None")
+    assert getattr(Watchdog().settings, name) is None
+    with pytest.raises(SettingError, match="stall_after"):
+        Watchdog(stall_after="none")
+
+
+def test_a_repeated_flag_may_hold_a_list():
+    settings = Watchdog(may_repeat=('["status", "wait"]', "poll, wait")).settings
+    assert settings.may_repeat == ("status", "wait", "poll")
+
+
+def test_with_no_launcher_each_bad_variable_is_named_and_the_good_ones_stay(tmp_path):
+    source = "import stallwatch; print(stallwatch.default_watchdog().settings.stall_after)"
+    variables = {"AUTO": "1", "STALL_AFTER": "7", "ON_STALL": "kill", "STORE": "off"}
+    env = {f"STALLWATCH_{name}": value for name, value in variables.items()}
+    done = run_program(tmp_path, source, env=env | {"NOTIFLY_TOKEN": "secret"})
+    assert done.stdout == "7.0\n"
+    named = [line.split()[1].rstrip(":") for line in done.stderr.splitlines()]
+    assert named == ["on_stall", "notifly_url", "store"]

@@ -93,7 +93,8 @@ def is_framework(package: str) -> bool:
 def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if _is_installed(file):
-        return package_of(frame) in _application and not is_ours(frame)
+        package = package_of(frame)  # of our own packages, the demos stand for a user's code
+        return (package in _application or package in _OUR_PACKAGES) and not is_ours(frame)
     return not is_ours(frame) and not (file.startswith("<") and _is_generated(frame))
 
 
@@ -130,7 +131,8 @@ def note_application(frames: Iterable[FrameType]) -> None:
             _examined.add(module)
             spec = frame.f_globals.get("__spec__") if module == "__main__" else None
             package = getattr(spec, "name", module).partition(".")[0]
-            if _is_no_application(package):
+            is_command = os.path.dirname(frame.f_code.co_filename) == _COMMANDS  # a tool's stub
+            if is_command or _is_no_application(package):
                 continue
             values = list(frame.f_globals.values())
             if _is_installed(frame.f_code.co_filename) and any(map(_is_from_framework, values)):
@@ -163,6 +165,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 _LIBRARY_FOLDERS = _library_folders()  # now, as `sysconfig` imports a module for it
+_COMMANDS = sysconfig.get_path("scripts")
 
 
 @lru_cache(maxsize=4096)
@@ -221,7 +224,9 @@ def innermost_own_line(frame: FrameType | None) -> str | None:
 @lru_cache(maxsize=4096)
 def _is_never_users(file: str, module: str) -> bool:
     package = module.partition(".")[0]
-    return _is_our_module(module) or (_is_installed(file) and _is_no_application(package))
+    if package in _OUR_PACKAGES:
+        return _is_our_module(module)
+    return _is_installed(file) and _is_no_application(package)
 
 
 def calling_line() -> str | None:

@@ -139,7 +139,7 @@ def _read(trail: list[Sighting], look: Look) -> tuple[Wait, list[FrameType]]:
 def _settle(last: Sighting, trail: list[Sighting], look: Look) -> Block:
     """The last wait on the trail, with what the rest of the trail adds to it."""
     block, end = replace(last.block), trail[-1].block
-    says_little = block.kind == "unknown" or (block.kind in ("sleep", "lock") and not end.on)
+    says_little = block.kind in ("unknown", "file", "sleep", "lock") and not end.on
     if says_little and last.thread is not None and is_importing(last.frames):
         return Block(Reason.IMPORT)
     if (

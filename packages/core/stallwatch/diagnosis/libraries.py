@@ -18,6 +18,9 @@ from stallwatch.stacks.sockets import address, socket_block, socket_near
 
 T = TypeVar("T")
 
+_RETRYING = ("tenacity", "backoff")
+_STANDARD_CLIENTS = ("ftplib", "imaplib", "poplib", "smtplib", "xmlrpc")
+
 
 class Inside(NamedTuple):
     """The library code between the user's line and a wait."""
@@ -28,12 +31,13 @@ class Inside(NamedTuple):
     caller: str | None = None  # the package that calls that library, if the user doesn't
     peer: str | None = None
     timeout: object = None
+    retries: bool = False  # a library for retries is at work
 
 
 def library_around(frames: list[FrameType], call: str | None, table: Iterable[Library]) -> Inside:
     """`call` is the C function that the last frame is in."""
     tail = library_tail(frames)
-    entries = [next(run) for _, run in groupby(filter(is_third_party, tail), package_of)]
+    entries = [next(run) for _, run in groupby(filter(_is_library, tail), package_of)]
     others = [frame for frame in entries if not is_framework(package_of(frame))]
     named = others[:1] or entries[-1:]
     function = _name_of(named[0]) if named else None
@@ -61,7 +65,12 @@ def library_around(frames: list[FrameType], call: str | None, table: Iterable[Li
                 _first(library.peer, own, _as_peer) or socket_block(socket_near(own)).peer or peer,
                 _first(library.timeout, own, _as_timeout),
             )
-    return Inside(function, package, peer=peer)
+    retries = any(package_of(frame) in _RETRYING for frame in tail)
+    return Inside(function, package, peer=peer, retries=retries)
+
+
+def _is_library(frame: FrameType) -> bool:
+    return is_third_party(frame) or package_of(frame) in _STANDARD_CLIENTS
 
 
 def _name_of(frame: FrameType) -> str:

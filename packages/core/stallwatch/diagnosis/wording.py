@@ -28,6 +28,7 @@ _WAITS = {
     Reason.SLEEP: ("sleeps", ""),
     Reason.LOCK: ("waits for a lock", " held by"),
     Reason.SEMAPHORE: ("waits for a semaphore", " held by"),
+    Reason.PROCESS_LOCK: ("waits for a lock or semaphore that processes share", ""),
     Reason.FILE_LOCK: ("waits for a lock on a file", ""),
     Reason.SQLITE: ("waits for SQLite", ""),
     Reason.EVENT: ("waits for an event", ""),
@@ -52,6 +53,10 @@ _WAITS = {
     ),
     Reason.PROCESS_POOL: ("waits on a job in a process pool", ", run by"),
     Reason.PIPE: ("waits on a pipe", ""),
+    Reason.FULL_PIPE: ("writes to a pipe that is full", ""),
+    Reason.FIFO: ("opens a named pipe or device, and nobody has opened its other end", ""),
+    Reason.DEVICE: ("waits on a terminal or device", ""),
+    Reason.DISK: ("waits for a disk or a network file system", ""),
     Reason.SOCKET: ("waits on a socket", " to"),
     Reason.CONNECT: ("waits for a connection", " to"),
     Reason.DNS: ("waits for a DNS lookup", ""),
@@ -61,6 +66,7 @@ _WAITS = {
 }
 _WITH_PEER = {
     Reason.THREAD: "waits for {} to end",
+    Reason.FULL_PIPE: "writes to {}, which is a pipe that is full",
     Reason.CHILD: "waits on the child process {}",
 }
 
@@ -74,6 +80,14 @@ _ADVICE: dict[str, tuple[str, str]] = {
     Reason.IMPORT: ("import it as the program starts, or see what it does as it loads", ""),
     Reason.FILE_LOCK: ("find the process that holds it, with lslocks", ""),
     Reason.PIPE: ("check the other end of the pipe", "poll it with a timeout"),
+    Reason.PROCESS_LOCK: (
+        "look for a process that hangs, or was killed, while it holds it",
+        "acquire it with a timeout",
+    ),
+    Reason.FULL_PIPE: ("find out why the other end has stopped reading", ""),
+    Reason.FIFO: ("start the program at the other end, or open it with os.O_NONBLOCK", ""),
+    Reason.DEVICE: ("check the device, or the program on that terminal", ""),
+    Reason.DISK: ("check the mount that this file is on, and dmesg", ""),
     Reason.DNS: ("check the name, and this machine's resolver", ""),
     "socket": ("check the peer", "give the socket a timeout"),
     "lock": ("find out why the holder doesn't let go", "acquire the lock with a timeout"),
@@ -107,6 +121,11 @@ _PLAIN = (
     Reason.CHILD,
     Reason.CHILD_OUTPUT,
     Reason.POOL_FULL,
+    Reason.PROCESS_LOCK,
+    Reason.FILE_LOCK,
+    Reason.FULL_PIPE,
+    Reason.FIFO,
+    Reason.DISK,
 )
 # What sets the size of a pool, by the package of its class.
 _POOL_SIZES = {"langchain_core": "max_concurrency"}
@@ -160,13 +179,16 @@ class _Parts(NamedTuple):
 def _as_it_is(wait: Wait) -> _Parts:
     block = wait.block
     what = _primitive(block)
+    advice = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
     if wait.own_lock:
         what = "waits for a lock that it holds itself"
     elif block.reason is Reason.EVENT:
         what += " that nobody has set"
+    elif block.reason is Reason.SLEEP and wait.inside.retries:
+        what += " before it tries a failed call again"
+        advice = ("find out why that call keeps failing, and give the retries a limit", "")
     elif block.reason is Reason.CALL:
         what += f" to {block.call}"
-    advice = _ADVICE.get(block.reason) or _ADVICE.get(block.kind, _OTHERWISE)
     in_framework = wait.inside.function and not block.on and block.reason not in _PLAIN
     timeout = _outer_timeout(block) if in_framework else block.timeout
     return _Parts(what, timeout, *advice, block.reason.value, block.peer, block.kind)
@@ -174,7 +196,7 @@ def _as_it_is(wait: Wait) -> _Parts:
 
 def _in_known_library(block: Block, inside: Inside, library: Library) -> _Parts:
     what, joiner = f"waits for {library.waits_for}", "from" if library.kind == "http" else "at"
-    if block.reason is Reason.SLEEP and library.kind != "lock":
+    if block.reason is Reason.SLEEP and library.kind not in ("lock", "future"):
         what = f"sleeps before it asks again for {library.waits_for}"
     elif block.reason is Reason.CONNECT:
         what, joiner = f"{what}, and is still connecting", "to"
@@ -194,7 +216,9 @@ def _in_unknown_library(block: Block, inside: Inside) -> _Parts:
             block, reason=Reason.SOCKET
         )  # whatever it awaits, the bytes come from there
     what = _primitive(replace(block, peer=peer)) if block.kind != "unknown" else "is blocked"
-    check = "check that server" if peer else f"check whatever {package} talks to"
+    check = "check that server" if peer else f"find out what this call of {package} waits for"
+    if block.reason is Reason.SLEEP:
+        what = "polls for something"
     set_timeout = f"look for a timeout among the options of {package}"
     if block.reason is Reason.COMPUTING:
         check, set_timeout = f"see whether {package} was given too much, or raise the budget", ""

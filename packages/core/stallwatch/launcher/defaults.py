@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from stallwatch.cpython.processes import NO_LATE_THREADS
 from stallwatch.engine.default import default
@@ -16,11 +17,12 @@ from stallwatch.engine.plugins import for_every_watchdog, on_import
 from stallwatch.model import settings
 from stallwatch.model.errors import SettingError
 from stallwatch.model.guard import warn_once
-from stallwatch.model.settings import variable, variables
-from stallwatch.watchdog import Watchdog
+from stallwatch.model.settings import Settings, variable, variables
+from stallwatch.watchdog import Watchdog, built_in
 
 Variables = dict[str, str]
 
+_NOTIFLY = (variable("notifly_url"), variable("notifly_token"))
 _at_start: Variables = {}
 
 
@@ -47,30 +49,30 @@ def watch_frameworks() -> None:
 
 
 def _lenient() -> Watchdog:
-    try:
+    with suppress(SettingError):
         return Watchdog()
-    except SettingError as error:
-        warn_once(f"{error}; going on without that value")
-    for fewer in _mended(variables()):
-        try:
-            return _made_from(fewer)
-        except SettingError:
-            continue
-    return _made_from({})
+    now, usable = variables(), Variables()
+    # A Notifly URL and its token are of use only together.
+    for names in dict.fromkeys(_NOTIFLY if name in _NOTIFLY else (name,) for name in now):
+        for source in (now, _at_start):
+            tried = {name: source[name] for name in names if name in source}
+            try:
+                with _reading(tried):
+                    list(built_in(Settings.load(), None))
+            except SettingError as error:
+                warn_once(f"{error}; going on without that value")
+            else:
+                usable |= tried
+                break
+    with _reading(usable):
+        return Watchdog()
 
 
-def _mended(now: Variables) -> Iterator[Variables]:
-    """With one variable as it was at the start, or unset; then with all as they were."""
-    for earlier in (_at_start, {}):
-        for name in now:
-            yield {**now, name: earlier.get(name, "")}
-    yield _at_start
-
-
-def _made_from(chosen: Variables) -> Watchdog:
+@contextmanager
+def _reading(chosen: Variables) -> Iterator[None]:
     token = settings.environment.set(chosen)
     try:
-        return Watchdog()
+        yield
     finally:
         settings.environment.reset(token)
 

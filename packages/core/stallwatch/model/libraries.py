@@ -100,6 +100,15 @@ LIBRARIES = (
         timeout=("self._timeout",),
     ),
     Library(
+        ("filelock", "portalocker"), "a lock on a file",
+        "find the process that holds it, with lslocks", "pass timeout= to the lock", "lock",
+    ),
+    Library(
+        ("celery.result",), "a Celery task's result",
+        "check that a worker is up, and serves that task's queue", "pass timeout= to get()",
+        "future", timeout=("timeout",),
+    ),
+    Library(
         ("grpc",), "a gRPC server", _SERVER, "pass timeout= to the call",
         peer=("state.target", "self._state.target"),
         timeout=("timeout", _grpc_deadline),

@@ -84,7 +84,9 @@ class Settings:
             try:
                 if isinstance(value, str) and (value := value.strip()) != unquoted(value):
                     raise ValueError("the value has quotes around it; leave them out")
-                values[name] = parse(value)
+                is_off = isinstance(value, str) and value.lower() == "none"
+                if not is_off or getattr(cls, name, None):  # a limit with a default is never off
+                    values[name] = parse(value)
             except (TypeError, ValueError, OSError, RuntimeError) as error:
                 raise SettingError(f"{label}: {error}") from None
         _check_notifly(values.get("notifly_url"), values.get("notifly_token"))
@@ -207,20 +209,21 @@ def _check_notifly(url: str | None, token: str | None) -> None:
         raise SettingError("notifly_token (NOTIFLY_TOKEN): needed, since a URL is set")
 
 
-def _store(value: object) -> str | None:
-    return None if _text(value).lower() == "none" else _text(value)
+def _texts(value: object, example: str) -> list[str]:
+    """One text, a list, or a list in JSON. A flag that is repeated gives a list of any of those."""
+    given = _decoded(value, example)
+    if isinstance(given, list | tuple | set | frozenset):
+        return [text for each in given for text in _texts(each, example)]
+    return [_text(given).strip()]
 
 
 def _urls(value: object) -> tuple[str, ...]:
-    urls = _decoded(value, '["ntfy://one", "ntfy://two"]')
-    return tuple(_text(url).strip() for url in (urls if isinstance(urls, list | tuple) else [urls]))
+    return tuple(_texts(value, '["ntfy://one", "ntfy://two"]'))
 
 
 def _names(value: object, example: str = '["job_status", "wait"]') -> tuple[str, ...]:
-    given = _decoded(value, example)
-    texts = given if isinstance(given, list | tuple | set | frozenset) else [given]
-    names = dict.fromkeys(name.strip() for text in texts for name in _text(text).split(","))
-    return tuple(filter(None, names))
+    names = (name.strip() for text in _texts(value, example) for name in text.split(","))
+    return tuple(filter(None, dict.fromkeys(names)))
 
 
 def _metadata_keys(value: object) -> tuple[str, ...]:
@@ -269,7 +272,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "ping_url": _web_address,
     "ping_when_idle": _switch,
     "incident_log": writable_file,
-    "store": _store,
+    "store": _text,
     "run_id": _text,
     "metadata_keys": _metadata_keys,
 }
@@ -283,5 +286,6 @@ def _warn_of_strays() -> None:
 
             from stallwatch.model.guard import warn_once
 
-            [nearest] = get_close_matches(name.upper(), known, n=1, cutoff=0)
-            warn_once(f"{name} is not a setting and has no effect; the nearest is {nearest}")
+            short = {each.removeprefix(PREFIX): each for each in known}
+            [best] = get_close_matches(name.upper().removeprefix(PREFIX), short, n=1, cutoff=0)
+            warn_once(f"{name} is not a setting and has no effect; the nearest is {short[best]}")

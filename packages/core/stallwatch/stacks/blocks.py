@@ -27,6 +27,7 @@ class Reason(StrEnum):
     SLEEP = auto()
     LOCK = auto()
     SEMAPHORE = auto()
+    PROCESS_LOCK = auto()  # a lock or semaphore of `multiprocessing`
     FILE_LOCK = auto()
     SQLITE = auto()
     EVENT = auto()
@@ -48,6 +49,10 @@ class Reason(StrEnum):
     CHILD_OUTPUT = auto()  # the child has ended, but what it started holds its pipe open
     PROCESS_POOL = auto()
     PIPE = auto()
+    FULL_PIPE = auto()
+    FIFO = auto()  # opening one
+    DEVICE = auto()
+    DISK = auto()
     SOCKET = auto()
     CONNECT = auto()
     DNS = auto()
@@ -59,7 +64,7 @@ class Reason(StrEnum):
 _KINDS = {
     "cpu": [Reason.COMPUTING],
     "sleep": [Reason.SLEEP],
-    "lock": [Reason.LOCK, Reason.SEMAPHORE, Reason.FILE_LOCK, Reason.SQLITE],
+    "lock": [Reason.LOCK, Reason.SEMAPHORE, Reason.PROCESS_LOCK, Reason.FILE_LOCK, Reason.SQLITE],
     "event": [Reason.EVENT, Reason.CONDITION, Reason.BARRIER],
     "queue": [Reason.QUEUE_GET, Reason.QUEUE_PUT, Reason.QUEUE_JOIN],
     "future": [
@@ -68,7 +73,10 @@ _KINDS = {
     ],
     "agent": [Reason.REPLY],
     "thread": [Reason.THREAD],
-    "subprocess": [Reason.CHILD, Reason.CHILD_OUTPUT, Reason.PROCESS_POOL, Reason.PIPE],
+    "subprocess": [
+        Reason.CHILD, Reason.CHILD_OUTPUT, Reason.PROCESS_POOL, Reason.PIPE, Reason.FULL_PIPE,
+    ],
+    "file": [Reason.FIFO, Reason.DEVICE, Reason.DISK],
     "socket": [Reason.SOCKET, Reason.CONNECT, Reason.DNS, Reason.SELECT],
     "stdin": [Reason.STDIN, Reason.PASSWORD],
 }  # fmt: skip

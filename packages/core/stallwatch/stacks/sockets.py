@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from socket import SOCK_DGRAM
 from types import FrameType
 from typing import Any
 
@@ -40,8 +41,8 @@ def socket_block(sock: Any) -> Block:
     block = Block(Reason.SOCKET, ... if timeout == 0 else timeout, socket=sock)
     try:
         block.peer = address(RealSocket.getpeername(sock))
-    except OSError:  # listening, or still connecting
-        block.reason = Reason.CONNECT
+    except OSError:  # listening, still connecting, or open to datagrams from anyone
+        block.reason = Reason.SELECT if sock.type == SOCK_DGRAM else Reason.CONNECT
     return block
 
 

@@ -27,15 +27,15 @@ from stallwatch.stacks.sockets import address
 _SHELLS = ("sh", "bash", "dash", "zsh", "cmd.exe")
 _SYSTEM_CALLS = {
     "x86_64": {
-        "transfer": (0, 1, 19, 20, 44, 45, 46, 47), "connect": (42, 43, 288), "poll": (7, 271),
-        "epoll": (232, 281), "wait": (61,), "lock": (72, 73),
+        "read": (0, 19, 45, 47), "write": (1, 20, 44, 46), "connect": (42, 43, 288),
+        "poll": (7, 271), "epoll": (232, 281), "wait": (61,), "lock": (72, 73), "open": (2, 257),
     },
     "aarch64": {
-        "transfer": (63, 64, 65, 66, 206, 207, 211, 212), "connect": (202, 203, 242), "poll": (73,),
-        "epoll": (22,), "wait": (260,), "lock": (25, 32),
+        "read": (63, 65, 207, 212), "write": (64, 66, 206, 211), "connect": (202, 203, 242),
+        "poll": (73,), "epoll": (22,), "wait": (260,), "lock": (25, 32), "open": (56,),
     },
 }.get(os.uname().machine if sys.platform == "linux" else "", {})  # fmt: skip
-_EPOLL = "select.epoll.poll"
+_OUTPUTS = {1: "standard output", 2: "standard error"}
 _POLLED = struct.Struct("ihh")
 _MAX_POLLED = 8
 
@@ -64,6 +64,15 @@ def _system_call(ident: int) -> list[str]:
     return []
 
 
+def _waits_for_storage(ident: int) -> bool:
+    """By the kernel's state for that, or by the function in which it waits for FUSE."""
+    task = Path(f"/proc/self/task/{native_id(ident)}")
+    with suppress(OSError):
+        state = (task / "stat").read_text().rpartition(")")[2].split()[0]
+        return state == "D" or (task / "wchan").read_text() == "request_wait_answer"
+    return False
+
+
 class System:
     """Lists processes and sockets at most once."""
 
@@ -85,21 +94,30 @@ class System:
         number, first, second = (int(word, 0) for word in _system_call(thread)[:3])
         call = next((name for name, numbers in _SYSTEM_CALLS.items() if number in numbers), None)
         descriptors = _polled(first, second) if call == "poll" else [first]
-        if call == "lock":
+        if block.kind == "unknown" and _waits_for_storage(thread):  # first: `fstat` would hang too
+            block.reason = Reason.DISK
+        elif call == "open":
+            block.reason = Reason.FIFO
+        elif call == "lock":
             block.reason = Reason.FILE_LOCK
-        elif call == "epoll" and (block.reason is Reason.SELECT or block.call == _EPOLL):
+        elif call == "epoll" and block.reason is Reason.SELECT:
             # A client's own poller. The socket may serve others too, so only its peer is given.
             watched = re.findall(r"tfd: +(\d+)", Path(f"/proc/self/fdinfo/{first}").read_text())
             if len(peers := {self._peers.get(int(each)) for each in watched} - {None}) == 1:
                 block.reason, block.peer, block.timeout = Reason.SOCKET, peers.pop(), ...
         elif call == "wait" and first in self._descendants:
             block.reason, block.pids, block.timeout = Reason.CHILD, [first], None
-        elif call in ("transfer", "connect", "poll"):
+        elif call in ("read", "write", "connect", "poll"):
             sockets = [each for each in descriptors if stat.S_ISSOCK(os.fstat(each).st_mode)]
             if len(sockets) == 1:
                 block.reason = Reason.CONNECT if call == "connect" else Reason.SOCKET
                 block.descriptor = sockets[0]
-            elif call == "transfer" and stat.S_ISFIFO(os.fstat(first).st_mode):
+            elif call in ("read", "write") and stat.S_ISCHR(os.fstat(first).st_mode):
+                block.reason = Reason.DEVICE
+            elif call == "write" and stat.S_ISFIFO(os.fstat(first).st_mode):
+                block.reason, block.timeout = Reason.FULL_PIPE, None
+                block.peer = _OUTPUTS.get(first)
+            elif call == "read" and stat.S_ISFIFO(os.fstat(first).st_mode):
                 block.pids = [pid for pid in self._writers_to(first) if pid in self._descendants]
                 block.reason, block.timeout = Reason.CHILD if block.pids else Reason.PIPE, None
                 block.on_pipe = True

@@ -42,9 +42,12 @@ _ON_CONDITION = {
 _ON_SYSTEM = {
     "multiprocessing.queues.Queue.get": Reason.QUEUE_GET,
     "multiprocessing.queues.Queue.put": Reason.QUEUE_PUT,
+    "multiprocessing.queues.JoinableQueue.join": Reason.QUEUE_JOIN,
+    "multiprocessing.synchronize.Event.wait": Reason.EVENT,
+    "multiprocessing.synchronize.Condition.wait": Reason.CONDITION,
     "multiprocessing.connection._ConnectionBase.recv": Reason.PIPE,
     "multiprocessing.connection._ConnectionBase.recv_bytes": Reason.PIPE,
-    "multiprocessing.connection._ConnectionBase.send": Reason.PIPE,
+    "multiprocessing.connection._ConnectionBase.send": Reason.FULL_PIPE,
     "multiprocessing.connection.wait": Reason.PIPE,
     "socket.getaddrinfo": Reason.DNS,
     "getpass.unix_getpass": Reason.PASSWORD,
@@ -59,12 +62,18 @@ _CALLS: dict[str, tuple[Reason, int | None]] = {
     f"{LOCK}.__enter__": (Reason.LOCK, 1),
     f"{RLOCK}.acquire": (Reason.LOCK, 1),
     f"{RLOCK}.__enter__": (Reason.LOCK, 1),
+    "_multiprocessing.SemLock.acquire": (Reason.PROCESS_LOCK, 1),
+    "_multiprocessing.SemLock.__enter__": (Reason.PROCESS_LOCK, 1),
+    "_signal.pause": (Reason.SLEEP, None),
     "_queue.SimpleQueue.get": (Reason.QUEUE_GET, 1),
     "select.select": (Reason.SELECT, 3),
+    "select.poll.poll": (Reason.SELECT, None),
+    "select.epoll.poll": (Reason.SELECT, None),
     "posix.system": (Reason.CHILD, None),
     "posix.wait": (Reason.CHILD, None),
     "posix.waitpid": (Reason.CHILD, None),
 }
+_PIPES = (Reason.PIPE, Reason.FULL_PIPE)
 _GREEN_PACKAGES = ("gevent", "eventlet")
 _GREEN_CALLS = {
     r"\.sleep$": Reason.SLEEP,
@@ -174,7 +183,7 @@ def _other_library(tail: list[FrameType]) -> Block | None:
         reason, timeout = _ON_SYSTEM[function_of(frame)], local(frame, "timeout")
         if reason is Reason.PASSWORD:
             return Block(reason)
-        return Block(reason, timeout, None if reason is Reason.PIPE else local(frame, "self"))
+        return Block(reason, timeout, None if reason in _PIPES else local(frame, "self"))
     if module_of(top) == "selectors":
         return Block(Reason.SELECT, local(top, "timeout"))
     return None
@@ -187,7 +196,10 @@ def _call(site: Site, frame: FrameType) -> Block:
     if name in _CALLS:
         reason, position = _CALLS[name]
         subject = None if owner is MISSING or is_a(owner, ModuleType) else owner
-        return Block(reason, ... if position is None else _timeout(site, position), subject)
+        timeout = ... if position is None else _timeout(site, position)
+        if reason is Reason.SELECT:  # a poller is no subject, and its timeout is often a None
+            return Block(reason, ... if timeout is True else timeout)
+        return Block(reason, timeout, subject)
     if name.startswith(_GREEN_PACKAGES):
         return _green_call(name, owner, ... if site.arguments else _timeout(site, 0))
     if name.startswith("sqlite3."):
