@@ -31,7 +31,8 @@ from stallwatch.model.settings import Settings
 from stallwatch.recovery import effects, keeping, preparing
 from stallwatch.recovery.names import UnmatchedNames
 from stallwatch.stacks import deaths, starters
-from stallwatch.tracking.steps import Job, Run, Step, current
+from stallwatch.tracking.steps import Run, Step, current
+from stallwatch.tracking.stoppable import Job
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks

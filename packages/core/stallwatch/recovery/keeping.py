@@ -20,7 +20,8 @@ from typing import Any
 
 from stallwatch.recovery.stops import state_of
 from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
-from stallwatch.tracking.steps import Job, Step
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.stoppable import Job
 from stallwatch.tracking.tree import label
 
 MAX_SIZE = 1_000_000  # of all that one step keeps, in characters and bytes

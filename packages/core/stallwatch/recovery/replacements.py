@@ -11,7 +11,8 @@ from typing import Any
 
 from stallwatch.model.incident import Incident
 from stallwatch.tracking.repeats.fingerprints import State
-from stallwatch.tracking.steps import Job, Step
+from stallwatch.tracking.steps import Step
+from stallwatch.tracking.stoppable import Job
 
 STOPPED_CALL = (
     "[stallwatch] This call did not answer in time and was stopped. It may or may not have taken "

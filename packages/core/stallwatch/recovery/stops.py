@@ -55,7 +55,8 @@ from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
 from stallwatch.tracking.repeats import discount, start_over
 from stallwatch.tracking.repeats.fingerprints import fingerprint
-from stallwatch.tracking.steps import Job, Run, Step
+from stallwatch.tracking.steps import Run, Step
+from stallwatch.tracking.stoppable import Job
 from stallwatch.tracking.tree import label
 
 CLEAN_UP = 2.5  # seconds that a step gets for its `except` and `finally` blocks

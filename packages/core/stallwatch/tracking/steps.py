@@ -2,10 +2,6 @@
 
 Nothing here takes a lock, does I/O or grows with the size of the program's state. Steps only
 stamp times and set `Run.due`; the watchdog thread reads them and draws the conclusions.
-
-An interrupt may be sent to a step only while `armed` is true. The sender tests that and sends
-without letting go of the GIL, and a step that has disarmed calls `_land`, so an interrupt always
-surfaces inside the step that it was meant for.
 """
 
 from __future__ import annotations
@@ -31,10 +27,10 @@ from stallwatch.tracking.io import Activity
 from stallwatch.tracking.repeats.loops import Loop
 from stallwatch.tracking.repeats.notes import note_for
 from stallwatch.tracking.repeats.scopes import Repeats
+from stallwatch.tracking.stoppable import Job, Stoppable, land
 from stallwatch.tracking.usage import Usage
 
 T = TypeVar("T")
-Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 CONFIRM_AFTER = 0.2  # in a healthy exchange, one side starts to wait before the other has woken
 HISTORY = 32  # finished steps that a run remembers, for an incident's timeline
@@ -73,25 +69,6 @@ class OpenCase(Protocol):
     def is_warning(self) -> bool: ...
 
 
-class Recovery(Protocol):
-    """Recovery's state for one step, as the step sees it. `recovery/stops.py` has the rules."""
-
-    attempts: int
-    replaced: bool
-    interrupted: bool
-    barred: list[Any]
-
-    @property
-    def stop(self) -> object: ...
-    @property
-    def stopped(self) -> bool: ...
-    def error_within(self, step: Step, *, new_work: bool) -> BaseException | None: ...
-    def refusal(self, child: Step) -> BaseException | None: ...
-    def after_attempt(
-        self, step: Step, error: BaseException | None, *, awaited: bool
-    ) -> Job | None: ...
-
-
 def current() -> Step | None:
     """The innermost open step of the calling code, or None outside a watched run."""
     step = CURRENT.get()
@@ -102,18 +79,13 @@ def current() -> Step | None:
     return step
 
 
-def _land() -> None:
-    """Entering any Python function raises an interrupt that is pending on this thread."""
-
-
-class Step:
+class Step(Stoppable):
     """One piece of work. Use it once: in a `with`, through `call`, or with `open` and `close`."""
 
     __slots__ = (
         "_token",
         "agent",
         "alive",
-        "armed",
         "batch",
         "case",
         "closed",
@@ -124,7 +96,6 @@ class Step:
         "greenlet",
         "input",
         "io",
-        "job",
         "kind",
         "name",
         "origin",
@@ -132,7 +103,6 @@ class Step:
         "parent",
         "parked",
         "pauses",
-        "recovery",
         "repeats",
         "run",
         "started",
@@ -176,8 +146,7 @@ class Step:
         self.pauses = 0
         self.excused = -inf
         self.repeats: Repeats | None = None
-        self.job: Job | None = None
-        self.recovery: Recovery | None = None
+        self.job = self.recovery = None
         self.case: OpenCase | None = None
 
     def __repr__(self) -> str:
@@ -340,7 +309,7 @@ class Step:
         try:
             self.armed = False
             if self.recovery is not None:
-                _land()
+                land()
         except (StepTimeout, Interrupted) as late:
             error = late
         try:
@@ -377,53 +346,6 @@ class Step:
             raise
         return self._finish(result)
 
-    def attempt(self, job: Job) -> Any:
-        """Run a job inside this step, and then whatever recovery puts in its place."""
-        while True:
-            fn, args, kwargs = job
-            try:
-                try:
-                    self.armed = True
-                    result = fn(*args, **kwargs)
-                finally:
-                    self.armed = False
-                    if self.recovery is not None:
-                        _land()
-            except BaseException as error:
-                if (state := self.recovery) is None:
-                    raise
-                if (again := state.after_attempt(self, error, awaited=False)) is None:
-                    raise
-            else:
-                if (state := self.recovery) is None:
-                    return result
-                if (again := state.after_attempt(self, None, awaited=False)) is None:
-                    return result
-            job = again
-
-    async def aattempt(self, job: Job) -> Any:
-        while True:
-            fn, args, kwargs = job
-            try:
-                try:
-                    self.armed = True
-                    result = await fn(*args, **kwargs)
-                finally:
-                    self.armed = False
-                    if self.recovery is not None:
-                        _land()
-            except BaseException as error:
-                if (state := self.recovery) is None:
-                    raise
-                if (again := state.after_attempt(self, error, awaited=True)) is None:
-                    raise
-            else:
-                if (state := self.recovery) is None:
-                    return result
-                if (again := state.after_attempt(self, None, awaited=True)) is None:
-                    return result
-            job = again
-
     def _finish(self, result: T) -> T:
         if self.output is None:
             self.output = result
@@ -441,31 +363,6 @@ class Step:
         except ValueError:
             pass  # a generator or coroutine that is being finalised from another context
         self.close(error)
-
-    @property
-    def stopping(self) -> bool:
-        """Whether recovery has asked for this step to stop."""
-        return self.recovery is not None and self.recovery.stop is not None
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop is in force, so that nothing new starts inside this step."""
-        return self.recovery is not None and self.recovery.stopped
-
-    @property
-    def interrupted(self) -> bool:
-        """Whether a stop has reached this step, so that its result is dropped."""
-        return self.recovery is not None and self.recovery.interrupted
-
-    @property
-    def attempts(self) -> int:
-        """How often recovery has restarted this step."""
-        return 0 if self.recovery is None else self.recovery.attempts
-
-    def stop_error(self, *, new_work: bool = False) -> BaseException | None:
-        """What to raise if this step is stopped. `new_work` is let through if it is clean-up."""
-        state = self.recovery
-        return None if state is None else state.error_within(self, new_work=new_work)
 
     def note_life(self) -> None:
         """A sign of life, from code that must not raise."""
