@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import queue
+import selectors
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import pytest
 
 import stallwatch
 from stallwatch import Library, StallError
+from stallwatch.stacks import system
 from support import run_program, until
 from support.idle_time import WatchedWhileIdle, settle
 
@@ -418,6 +420,25 @@ def test_a_call_that_wakes_now_and_then_does_not_compute(simulate):
 
     incident = alert_for(simulate(stall_after=10), poll_in_c, lambda seen: seen.reason == "call")
     assert incident.culprits[0].detail == "is inside a call to builtins.any"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what a thread polls")
+def test_a_client_that_is_caught_between_two_polls_still_has_its_peer(simulate, monkeypatch):
+    def poll():
+        with socket.create_connection(address) as client, selectors.EpollSelector() as selector:
+            selector.register(client, selectors.EVENT_READ)
+            selector.select()
+
+    read, late = system._system_call, iter([["running"]])
+    dog = simulate(stall_after=10)
+    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        pool.submit(dog.run("r").call, poll)
+        with server.accept()[0]:
+            settle()
+            monkeypatch.setattr(system, "_system_call", lambda n: next(late, None) or read(n))
+            [culprit] = dog.engine.dump(*dog.engine.runs).culprits
+    assert culprit.peer == f"127.0.0.1:{address[1]}"
 
 
 def test_a_timeout_that_is_set_is_not_advised(simulate):

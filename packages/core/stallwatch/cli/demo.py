@@ -48,7 +48,8 @@ def command() -> None:
         finished = demo.five_workers(dog)
     click.echo(f"  All five finished, and only the stuck one ran twice: {', '.join(finished)}")
 
-    with _scene("The writer and the critic wait for each other", "AutoGen", "abort") as (demo, dog):
+    title = "The writer and the critic wait for each other"  # which is proved, and needs no limit
+    with _scene(title, "AutoGen", "abort", limit=60) as (demo, dog):
         asyncio.run(demo.writer_and_critic(dog))
 
     with (

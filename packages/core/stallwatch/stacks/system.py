@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from stallwatch.cpython.threads import sleep
 from stallwatch.cpython.variables import attribute
 from stallwatch.cpython.workers import thread_with
 from stallwatch.model.lazy import lazy
@@ -29,15 +30,18 @@ _SYSTEM_CALLS = {
     "x86_64": {
         "read": (0, 19, 45, 47), "write": (1, 20, 44, 46), "connect": (42, 43, 288),
         "poll": (7, 271), "epoll": (232, 281), "wait": (61,), "lock": (72, 73), "open": (2, 257),
+        "futex": (202,),
     },
     "aarch64": {
         "read": (63, 65, 207, 212), "write": (64, 66, 206, 211), "connect": (202, 203, 242),
         "poll": (73,), "epoll": (22,), "wait": (260,), "lock": (25, 32), "open": (56,),
+        "futex": (98,),
     },
 }.get(os.uname().machine if sys.platform == "linux" else "", {})  # fmt: skip
 _OUTPUTS = {1: "standard output", 2: "standard error"}
 _POLLED = struct.Struct("ihh")
 _MAX_POLLED = 8
+_BETWEEN_POLLS = (0.001, 0.01, 0.1)  # pauses, for a client that polls to be back in its call
 
 
 def native_id(ident: int) -> int | None:
@@ -62,6 +66,12 @@ def _system_call(ident: int) -> list[str]:
     with suppress(OSError):
         return Path(f"/proc/self/task/{native_id(ident)}/syscall").read_text().split()
     return []
+
+
+def _name_of(words: list[str]) -> str | None:
+    if not words or words == ["running"]:
+        return "running" if words else None
+    return next((name for name, numbers in _SYSTEM_CALLS.items() if int(words[0]) in numbers), None)
 
 
 def _waits_for_storage(ident: int) -> bool:
@@ -91,8 +101,12 @@ class System:
         return block
 
     def _add_system_call(self, block: Block, thread: int) -> None:
-        number, first, second = (int(word, 0) for word in _system_call(thread)[:3])
-        call = next((name for name, numbers in _SYSTEM_CALLS.items() if number in numbers), None)
+        words = _system_call(thread)
+        for pause in _BETWEEN_POLLS if block.reason is Reason.SELECT else ():
+            if _name_of(words) in ("running", "futex"):  # it has just woken, and wants the GIL
+                sleep(pause)
+                words = _system_call(thread)
+        call, (_, first, second) = _name_of(words), (int(word, 0) for word in words[:3])
         descriptors = _polled(first, second) if call == "poll" else [first]
         if block.kind == "unknown" and _waits_for_storage(thread):  # first: `fstat` would hang too
             block.reason = Reason.DISK
