@@ -540,7 +540,7 @@ def test_a_thread_that_holds_up_the_exit_is_tied_to_the_step_that_left_it(tmp_pa
         def upload():
             reported.wait()
         dog = stallwatch.Watchdog(stall_after=0.5, on_incident=lambda _: reported.set())
-        with dog.run("report") as run, run.step("publish"):
+        with dog.run("report") as run, run.step("publish"), stallwatch.waiting_for_human():
             {start}
     """
     incident = run_program(tmp_path, source).incidents[0]

@@ -116,7 +116,8 @@ def test_a_pool_that_is_imported_late_and_holds_the_exit_is_named(tmp_path):
     source = """
         import stallwatch, threading
         told = threading.Event()
-        with stallwatch.Watchdog(stall_after=0.3, on_incident=lambda _: told.set()).run("job"):
+        limits = {"stall_after": 0.3, "budgets": {"job": 60}}
+        with stallwatch.Watchdog(**limits, on_incident=lambda _: told.set()).run("job"):
             from concurrent.futures import ThreadPoolExecutor
             ThreadPoolExecutor(1).submit(told.wait)
     """

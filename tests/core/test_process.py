@@ -44,7 +44,8 @@ def test_a_thread_that_holds_the_process_is_named(tmp_path):
     source = """
         import stallwatch, threading
         told = threading.Event()
-        with stallwatch.Watchdog(stall_after=0.5, on_incident=lambda _: told.set()).run("r"):
+        limits = {"stall_after": 0.5, "budgets": {"r": 60}}
+        with stallwatch.Watchdog(**limits, on_incident=lambda _: told.set()).run("r"):
             threading.Thread(target=told.wait, name="flusher").start()
     """
     first = run_program(tmp_path, source).incidents[0]
@@ -56,7 +57,7 @@ def test_a_thread_that_holds_the_process_is_named(tmp_path):
 def test_a_server_whose_runs_start_on_its_threads_is_no_exit_hang(tmp_path):
     source = """
         import stallwatch, threading, time
-        dog = stallwatch.Watchdog(stall_after=0.5)
+        dog = stallwatch.Watchdog(stall_after=0.5, budgets={"request": 60})
         def serve():
             with dog.run("request"):
                 started.set()
