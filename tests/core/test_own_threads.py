@@ -75,3 +75,20 @@ def test_a_fork_warns_of_the_programs_threads_and_not_of_ours(tmp_path, own_thre
             print(len(caught), warnings.filters == before)
     """
     assert run_program(tmp_path, source).stdout == f"{2 * own_threads} True\n"
+
+
+def test_watching_and_alerting_give_no_python_warning(tmp_path):
+    source = """
+        import asyncio, contextlib, logging, stallwatch, threading
+        logging.getLogger("stallwatch").addHandler(logging.NullHandler())
+        dog = stallwatch.Watchdog(stall_after=0.1, on_stall="abort", store="local")
+        async def wait():
+            await asyncio.Event().wait()
+        with contextlib.suppress(stallwatch.StallError):
+            asyncio.run(dog.run("task").acall(wait))
+        with contextlib.suppress(stallwatch.StallError):
+            dog.run("thread").call(threading.Event().wait)
+    """
+    done = run_program(tmp_path, source, before=("-W", "always"))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert {each["run"] for each in done.incidents} == {"task", "thread"}

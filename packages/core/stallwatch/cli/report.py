@@ -57,7 +57,8 @@ def command(
     def read(show: Callable[[Incident], Shown]) -> tuple[list[Entry[Shown]], list[str]]:
         log = Log(show, wanted)
         for name, file in zip(names, logs, strict=True):
-            log.read(Path(name).name, io.BufferedReader(file))
+            with io.BufferedReader(file) as lines:
+                log.read(Path(name).name, lines)
         return _selected(log, unresolved)
 
     if html is None:

@@ -205,7 +205,7 @@ class SqliteStore:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)  # SQLite gives its side files the same mode
         self._inode = path.stat().st_ino
-        db = sqlite3.connect(path, BUSY_FOR, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(path, timeout=BUSY_FOR, isolation_level=None, check_same_thread=False)
         try:
             db.text_factory = bytes  # so that damaged text spoils one record and not a query
             db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
