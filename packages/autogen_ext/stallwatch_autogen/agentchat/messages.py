@@ -45,7 +45,7 @@ class RuntimeState:
 
     @staticmethod
     def of(runtime: Any) -> RuntimeState:
-        state: RuntimeState | None = vars(runtime).get("_stallwatch_state")
+        state: RuntimeState | None = getattr(runtime, "_stallwatch_state", None)
         if state is None:
             state = runtime._stallwatch_state = RuntimeState(runtime)
         return state

@@ -29,14 +29,13 @@ class RuntimeQueue(_Queue):  # type: ignore[misc]
 def _track(runtime: Any, content: object, to: Any, awaited: bool) -> Message | None:
     """The `Message` for a send or a publish, if that is watched."""
     try:
-        fields, parent = vars(runtime), current()  # read directly, since this runs so often
-        state = fields.get("_stallwatch_state") or RuntimeState.of(runtime)
-        if fields.get("_intervention_handlers") or state.given != state.known:
+        state, parent = RuntimeState.of(runtime), current()
+        if getattr(runtime, "_intervention_handlers", None) or state.given != state.known:
             interventions.update(state)
         mark = adapter.marks.get(runtime)
         if parent is None and mark is None and (mark := adapter.mark_for(None)) is None:
             return None
-        if type(fields.get("_message_queue")) is not RuntimeQueue:
+        if type(getattr(runtime, "_message_queue", None)) is not RuntimeQueue:
             if type(queue := base.queue_of(runtime)) is not _Queue:
                 return None
             queue.__class__ = RuntimeQueue
