@@ -62,5 +62,5 @@ COMPARED = {
     Pulled: Compared(_whole_state),
     Pushed: Compared(lambda pushed: _payload(pushed.value)),
     Send: Compared(lambda send: (send.node, _payload(send.arg))),
-    Command: Compared(lambda command: (command.goto, command.update)),
+    Command: Compared(lambda command: (command.goto, State(command.update))),
 }

@@ -18,7 +18,7 @@ from stallwatch.detectors.scene import Finding, Scene
 from stallwatch.model.fields import WARNING, Culprit
 from stallwatch.model.names import plain
 from stallwatch.model.text import counted
-from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.loops import UNSEEN, Kind, Loop, Shape
 from stallwatch.tracking.repeats.notes import is_told_first
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import path_of
@@ -98,7 +98,7 @@ def _finding(loop: Loop, now: float, priority: int | None) -> Finding:
         cycle=cycle,
         waits=list(zip(cycle, cycle[1:] + cycle[:1], strict=True)),
         quiet_for=now - loop.since,
-        advice=_ADVICE[Shape.STEPS if loop.reruns else loop.shape],
+        advice=_advice(loop),
         over=lambda: loop.over,
         priority=priority,
         key=loop,
@@ -129,7 +129,21 @@ def _what(loop: Loop, cycle: list[str]) -> str:
 def _comes_back(loop: Loop) -> str:
     if loop.shape is Shape.REPLIES:
         return "the same error" if loop.kind is Kind.WAITING else "the same reply"
+    if loop.kinds[Kind.SAME] and loop.kinds[Kind.FAILING]:
+        return "the same results and errors"
     return _COMES_BACK.get(loop.kind, "the same result")
+
+
+def _advice(loop: Loop) -> str:
+    members = list(loop.members)
+    if loop.shape is Shape.TOOL_CALLS and not loop.reruns:
+        if all(name == UNSEEN for _, name in members):
+            return "no tool runs for these calls, so check their names and arguments in the history"
+        if loop.kinds[Kind.FAILING] or loop.kinds[Kind.TRANSIENT]:
+            return "fix the cause of the error, or have the error tell the model what to do instead"
+        if len({agent for agent, _ in members}) > 1:
+            return "tell the agents who keeps a task that none of them can do, and when to give up"
+    return _ADVICE[Shape.STEPS if loop.reruns else loop.shape]
 
 
 def _cycle(loop: Loop) -> list[str]:
@@ -153,5 +167,5 @@ def culprits_of(loop: Loop) -> list[Culprit]:
     detail = f"{counted(loop.count, 'repeat')} in a row, with {_comes_back(loop)}"
     for (agent, name), where in members:
         names = map(plain, dict.fromkeys(filter(None, (agent != scope.agent and agent, name))))
-        culprits.append(Culprit([*base, *names], "nothing", where, detail))
+        culprits.append(Culprit([*base, *names], "nothing", where or loop.where, detail))
     return culprits

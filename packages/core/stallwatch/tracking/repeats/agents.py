@@ -9,14 +9,15 @@
 
 from __future__ import annotations
 
-import re
 from math import inf
 from typing import Any
 
 from stallwatch.tracking.repeats import prompts
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
-from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
+from stallwatch.tracking.repeats.loops import UNSEEN, Kind, Loop, Shape
 from stallwatch.tracking.repeats.news import MAX_FINGERPRINTS, NEWS, REPEAT, Lap, Memory
+from stallwatch.tracking.repeats.outcomes import THINKS
+from stallwatch.tracking.repeats.places import place_of
 from stallwatch.tracking.repeats.scopes import (
     Repeats,
     Tracked,
@@ -35,7 +36,6 @@ MAX_SCOPES = 8  # around one call
 MAX_STALE = 1000
 ASIDES = 2  # new replies that may come between two repeated tool calls, as from a summariser
 
-_THINKS = re.compile(r"think|reflect", re.IGNORECASE)
 
 Scopes = list[tuple[Tracked, Repeats, Tracked | None]]
 
@@ -108,7 +108,7 @@ def _judge(step: Tracked, lap: Lap, scopes: Scopes) -> None:
 
 
 def _is_idle_thought(lap: Lap, loop: Loop) -> bool:
-    return bool(_THINKS.search(lap.name)) or (loop.kind is Kind.FAILING and lap.text == "")
+    return bool(THINKS.search(lap.name)) or (loop.kind is Kind.FAILING and lap.text == "")
 
 
 def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
@@ -116,6 +116,10 @@ def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
     asks = not step.failed and (reply is None or (type(reply) is str and prompts.is_action(reply)))
     for _, scope, child in scopes:
         if (loop := scope.loop) is not None:
+            if not loop.model_calls:  # a framework may call its tools far from the user's code
+                loop.where, loop.is_foreign = place_of(step), prompts.is_in_another_language(prompt)
+                if loop.is_foreign:  # which was not known at its first repeat
+                    loop.kinds.clear()
             loop.model_calls += 1
             loop.model_time += now - step.started
         if child is not None:
@@ -153,7 +157,7 @@ def _note_unseen_call(step: Tracked, scopes: Scopes, now: float) -> None:
     prompt: Any = step.input
     asked, result = prompts.last_call(prompt)
     call = hash((step.agent, fingerprint(asked) or unique()))
-    lap = Lap("unknown tool", call, asked, result, False, now)
+    lap = Lap(UNSEEN, call, asked, result, False, now)
     lap.asked = True
     _judge(step, lap, scopes)
 

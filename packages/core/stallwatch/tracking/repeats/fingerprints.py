@@ -129,6 +129,8 @@ def _without_histories(state: State) -> object:
 def _latest(key: object, item: Any) -> object:
     if type(item) is list and item:
         last = item[-1]
+        if type(last) is dict and "tool_call_id" in last:
+            return last.get("content")
         if is_message(last) or (type(key) is str and key.endswith(HISTORY_KEYS)):
             return last
     return item

@@ -16,6 +16,7 @@ GRACE = 3
 PAUSE = 0.25  # seconds of a lap, outside model calls, from which it counts as pausing
 LAPS = 2  # times that each step must have come back, so that a second pass is no loop
 MAX_MEMBERS = 100
+UNSEEN = "unknown tool"  # the name of a call that shows only in the next prompt
 
 
 class Kind(Enum):
@@ -23,6 +24,7 @@ class Kind(Enum):
     TRANSIENT = auto()  # an error that may go away by itself
     SAME = auto()
     WAITING = auto()
+    FOREIGN = auto()  # in another language, so it may well say to wait
     FRUITLESS = auto()
     ALLOWED = auto()  # by `may_repeat`
 
@@ -41,6 +43,7 @@ PATIENCE = {
     Kind.TRANSIENT: ((6, 15), (6, 15)),
     Kind.SAME: ((6, 15), (6, inf)),
     Kind.WAITING: ((30, inf), (30, inf)),
+    Kind.FOREIGN: ((30, inf), (30, inf)),
     Kind.FRUITLESS: ((inf, inf), (inf, inf)),
     Kind.ALLOWED: ((inf, inf), (inf, inf)),
 }
@@ -59,6 +62,8 @@ class Loop:
         self.kinds: Counter[Kind] = Counter()
         self.kind = Kind.SAME  # of the latest
         self.members: dict[tuple[str | None, str], str | None] = {}  # agent and name -> line
+        self.where: str | None = None  # the user's line around its model calls
+        self.is_foreign = False  # its model is addressed in another language
         self.model_calls = self.tokens = 0
         self.model_time = 0.0
         self.replies = 0  # that have come between its repeats, since the last
@@ -69,15 +74,17 @@ class Loop:
         self.ended = False
         self.reruns = False  # a graph or a flow starts the agent anew in each lap
         self.cut_off = False  # by the framework's own limit
-        self._distinct: set[int] = set()
+        self._calls: set[int] = set()
+        self._results: set[int] = set()
         self._laps = 0
-        self._waiting_at = -inf
+        self._polled_at, self._poll = -inf, Kind.WAITING
 
-    def include(self, call: int) -> None:
-        """Note which step has come back, also one that doesn't add to the count."""
+    def include(self, call: int, result: int) -> None:
+        """Note what has come back, also in a step that doesn't add to the count."""
         self._laps += 1
-        if len(self._distinct) < MAX_MEMBERS:
-            self._distinct.add(call)
+        if len(self._calls) + len(self._results) < 2 * MAX_MEMBERS:
+            self._calls.add(call)
+            self._results.add(result)
 
     def add(self, kind: Kind, now: float) -> None:
         self.count += 1
@@ -89,19 +96,20 @@ class Loop:
                 self.kinds[Kind.SAME] -= 1
         elif kind is Kind.ALLOWED:  # and so is whatever comes round with it
             self.kinds.clear()
-        elif kind is Kind.WAITING:
-            self._waiting_at = self.count
-        elif kind is Kind.SAME and self.count <= self._waiting_at + GRACE:
-            kind = Kind.WAITING  # what is done between two polls is part of the waiting
+        elif kind is Kind.WAITING or kind is Kind.FOREIGN:
+            self._polled_at, self._poll = self.count, kind
+        elif kind is Kind.SAME and self.count <= self._polled_at + GRACE:
+            kind = self._poll  # what is done between two polls is part of the waiting
         self.kind = kind
         self.kinds[kind] += 1
         if self.count > LAPS and self.due_at == inf and self._has_no_patience_left():
             self.due_at = self.count
 
     def _has_no_patience_left(self) -> bool:
-        if self._laps < LAPS * len(self._distinct):
+        length = max(len(self._calls), len(self._results), 1)
+        if self._laps < LAPS * length:
             return False
-        laps = (self._laps - 1) / max(len(self._distinct), 1)
+        laps = (self._laps - 1) / length
         pauses = self.last - self.first - self.model_time >= PAUSE * laps > 0
         by_code = not self.model_calls
         shares = (n / PATIENCE[kind][by_code][pauses] for kind, n in list(self.kinds.items()))

@@ -1,48 +1,39 @@
 """Whether a finished step has taught its scope anything.
 
 - A result that the scope has not had before is news. Ids, times, order and a few other words make
-  no result new; another number does, and so does a result that has grown.
+  no result new. Another number does, and so does a result that has grown, a drawing that has
+  changed, or a word that has moved to another heading.
 - Code that hands a step new input is at work on new data, whatever comes back.
 - A model is held to more. A known result for new input is news only if it is a receipt, or if the
   input is about something else. The same error, or "nothing found", never is.
 
-Exact fingerprints are cheap and always taken. Sketches are dearer, so a run earns them with time.
+Exact fingerprints are cheap. Sketches are dearer, so a run earns them with time.
 """
 
 from __future__ import annotations
 
 import re
 from enum import Enum, auto
+from typing import Any
 
 from stallwatch.model.lazy import lazy
+from stallwatch.tracking.repeats import outcomes, sketches
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
-from stallwatch.tracking.repeats.sketches import (
-    SHORT,
-    WINDOW,
-    Outcome,
-    Sketch,
-    is_courtesy,
-    outcome_of,
-    sketch_ends,
-    sketch_input,
-    sketch_result,
-    text_of,
-)
+from stallwatch.tracking.repeats.outcomes import ERRORS, HANDS_OUT, READS, WRITES, Outcome
+from stallwatch.tracking.repeats.sketches import SHORT, WINDOW, Sketch
 
 MAX_FINGERPRINTS = 2048  # a memory that is full starts again
 MAX_WORDS = 8192
 NEW_WORDS, NEW_PAIRS = 0.05, 0.3  # the shares that a near-equal result may have
 NEW_AT_THE_ENDS = 0.8
+FEW_WORDS, IDS_OF_A_PAGE = 8, 2  # a page has more words than a receipt, and a cursor and a time
 GROWTH = 8  # characters; ids and times vary in length by less
 # In characters: what a run earns in a second, and what a sketch costs besides its text.
 PER_SECOND, PER_SKETCH = 50_000, 100
 HEAD_START, MOST_SAVED = 0.012, 0.5  # seconds of earnings; a run begins with two sketches
 SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
-# What such a tool answers is a receipt, however long: often the whole record that it has made.
-_WRITES = re.compile(r"(?i)(?<![a-z])(?:create|add(?!r)|insert|upsert|update|save|write|send)")
-_COURTESY = hash("all thanks are one reply")
-_NO_WORDS: frozenset[int] = frozenset()
+_DRAFT_NUMBER = re.compile(r"(?i)\b(?:draft|revision|version) #?\d+\b")
 
 
 class Verdict(Enum):
@@ -79,6 +70,7 @@ class Lap:
     asked = False  # a tool call that a model asked for
     reply = False  # a model's answer, which is judged by its text alone
     was_exact = False  # a repeat to the letter, in the scope that judged it last
+    was_known = False  # so is its result, though perhaps of another call
     _paid = 0
 
     def __init__(
@@ -99,31 +91,43 @@ class Lap:
 
     @lazy
     def text(self) -> str | None:
-        return text_of(self.output)
+        text = sketches.text_of(self.output)
+        return _DRAFT_NUMBER.sub("", text) if self.reply and text else text
 
     @lazy
     def outcome(self) -> Outcome:
-        text = self.output if type(self.output) is str else self.text
-        return outcome_of(text or "", failed=self.failed)
+        return outcomes.outcome_of(self.text or "", failed=self.failed)
+
+    @lazy
+    def arguments(self) -> Any:
+        return sketches.arguments_of(self.input)
 
     @lazy
     def input_sketch(self) -> Sketch | None:
-        return sketch_input(self.input)
+        return sketches.sketch_input(self.arguments)
 
     @lazy
     def ends(self) -> frozenset[int]:
-        return sketch_ends(self.text or "")
+        return sketches.sketch_ends(self.text or "")
 
     @lazy
-    def result_sketch(self) -> Sketch | None:
-        echoed = self.input_sketch.words if self.input_sketch else _NO_WORDS
-        return None if self.text is None else sketch_result(self.text, echoed)
+    def result_sketch(self) -> Sketch:
+        echoed = self.input_sketch.words if self.input_sketch else frozenset()
+        return sketches.sketch_result(self.text or "", echoed, ids_count=self._hands_out_ids())
+
+    def _hands_out_ids(self) -> bool:
+        """Whether a new id is what the call is for. A model that has something written again, with
+        the same arguments, is only making duplicates."""
+        has_arguments = self.asked and (self.input_sketch is None or self.input_sketch.words)
+        makes = HANDS_OUT.search(self.name) or not (has_arguments or READS.search(self.name))
+        return bool(makes) and not self.reply and self.outcome not in (*ERRORS, Outcome.NOTHING)
 
 
 class Memory(set[int]):
     """The fingerprints that one scope has seen. Threads may share it: a race costs one lap."""
 
     _size = 0
+    _unsettled = 0  # the call whose last result had a few new words
 
     @lazy
     def _longest(self) -> dict[int, int]:
@@ -145,25 +149,44 @@ class Memory(set[int]):
         return False
 
     def judge(self, lap: Lap, allowance: Allowance, looping: bool) -> Verdict:
-        lap.was_exact = self.has_seen(lap.call ^ lap.result)
+        lap.was_exact = lap.was_known = self.has_seen(lap.call ^ lap.result)
         if lap.was_exact:
             return REPEAT
         same_call, same_result = self.has_seen(lap.call), self.has_seen(lap.result)
+        lap.was_known = same_result
         if not same_call and not lap.asked and not lap.reply:
             return NEWS
-        if lap.reply and type(lap.output) is str and is_courtesy(lap.output):
-            return REPEAT if self.has_seen(_COURTESY) else NEWS
+        if lap.reply and type(lap.output) is str and outcomes.is_courtesy(lap.output):
+            return REPEAT if self.has_seen(hash("all thanks are one reply")) else NEWS
         suspect = looping or same_result or (same_call and not lap.reply)
         if not lap.can_sketch(allowance, SHORT, suspect):
             return REPEAT if same_result and lap.reply else NEWS
         verdict = self._if_known(lap, same_call, same_result) if lap.asked else REPEAT
-        if verdict is NEWS or not (same_result or self._knows_result(lap, allowance, suspect)):
+        next_page = self._is_next_page(lap) and verdict is NEWS
+        if verdict is NEWS and not next_page:
             return NEWS
-        if verdict is FRUITLESS and lap.outcome is not Outcome.NOTHING:
-            # An error is a new item's own only if it names the item.
-            names_it = not same_result and lap.result_sketch and lap.result_sketch.echoes
-            return FRUITLESS if names_it else REPEAT
-        return verdict
+        if not (same_result or self._knows_result(lap, same_call, allowance, suspect)):
+            return NEWS
+        if next_page:  # records that differ only in their ids or times are another page
+            is_same = same_result or lap.result_sketch.ids <= IDS_OF_A_PAGE
+            return REPEAT if is_same and len(lap.ends) > FEW_WORDS else NEWS
+        if lap.outcome not in ERRORS:
+            has_failed = hash((lap.call, "failed")) in self
+            return NEWS if has_failed and not self.has_seen(hash((lap.call, "works"))) else verdict
+        # An error is a new item's own only if it names the item.
+        names_it = verdict is FRUITLESS and not same_result and lap.result_sketch.echoes
+        return FRUITLESS if names_it else REPEAT
+
+    def note_failure(self, lap: Lap) -> None:
+        """The first time that this call works will be news, whatever it answers."""
+        self.add(hash((lap.call, "failed")))
+
+    def _is_next_page(self, lap: Lap) -> bool:
+        """Whether a tool that reads has been asked the same before, but for the page."""
+        others = sketches.without_paging(lap.arguments) if lap.asked else None
+        if others is None or not READS.search(lap.name):
+            return False
+        return self.has_seen(hash((lap.name, fingerprint(others) or unique(), "paged")))
 
     def _if_known(self, lap: Lap, same_call: bool, same_result: bool) -> Verdict:
         """The verdict on a model's call, should its result be a known one."""
@@ -172,29 +195,31 @@ class Memory(set[int]):
         known = sketch.words.intersection(self._words.get((lap.name, "input"), ()))
         new_words = self._learn((lap.name, "input"), sketch.words)
         reworded = self.has_seen(hash((lap.name, sketch.facts, True))) and new_words <= 0.5
-        if same_call or (reworded and not new_words):
+        writes = WRITES.search(lap.name)  # then each letter counts, and any answer is a receipt
+        if same_call or (reworded and not new_words and not writes):
             return REPEAT
         # The same known words around new ones, once more, are a template that is being filled in.
         reworded = reworded and not self.has_seen(hash((lap.name, known)))
         is_long = not lap.exact or (type(lap.output) is str and len(lap.output) > SHORT)
         outcome = Outcome.CONTENT if is_long and not (lap.failed or same_result) else lap.outcome
-        if outcome in (Outcome.ERROR, Outcome.TRANSIENT):
+        if outcome in ERRORS or outcome is Outcome.NOTHING:
             return REPEAT if reworded else FRUITLESS
-        if outcome is Outcome.NOTHING:
-            return REPEAT if reworded else FRUITLESS
-        is_content = outcome is Outcome.CONTENT and not _WRITES.search(lap.name)
-        return REPEAT if reworded and is_content else NEWS
+        return REPEAT if reworded and outcome is Outcome.CONTENT and not writes else NEWS
 
-    def _knows_result(self, lap: Lap, allowance: Allowance, suspect: bool) -> bool:
+    def _knows_result(self, lap: Lap, same_call: bool, allowance: Allowance, suspect: bool) -> bool:
         if lap.text is None:
             return False
         if len(lap.text) > SHORT:
             is_new = self._learn((lap.name, "ends"), lap.ends) > NEW_AT_THE_ENDS
             if is_new or not lap.can_sketch(allowance, len(lap.text), suspect):
                 return False
-        if (sketch := lap.result_sketch) is None:
-            return False
+        sketch = lap.result_sketch
         name = "" if lap.reply else lap.name  # agents pick up each other's phrases
+        new_words = self._learn((name, "result"), sketch.words)
+        # Words have moved, as on a board, if the layout is new though the words have settled.
+        is_laid_out_anew = not self.has_seen(hash((lap.call, sketch.layout)))
+        moved = is_laid_out_anew and not new_words and lap.call != self._unsettled
+        self._unsettled = lap.call if 0 < new_words <= NEW_WORDS else 0
         size = len(lap.output) if type(lap.output) is str else len(lap.text)
         if len(self._longest) > MAX_FINGERPRINTS:
             self._longest.clear()
@@ -204,7 +229,8 @@ class Memory(set[int]):
             [  # a list, since each of these must also learn
                 lap.reply or size <= longest + GROWTH,
                 self.has_seen(hash((name, sketch.facts))),
-                self._learn((name, "result"), sketch.words) <= NEW_WORDS,
+                new_words <= NEW_WORDS,
+                lap.reply or not (same_call and moved),
                 self._learn((name, "result"), sketch.pairs) <= NEW_PAIRS,
                 # It differs from all before it: if not in the part that was read, elsewhere.
                 not (self.has_seen(hash((name, lap.text))) and lap.exact and size > WINDOW),

@@ -17,6 +17,7 @@ from stallwatch.tracking.repeats.fingerprints import (
     reducer_of,
     unique,
 )
+from stallwatch.tracking.repeats.outcomes import is_foreign
 
 ASK, RESULT = "ask", "tool"
 MAX_CALLS = 64  # in one reply
@@ -57,6 +58,13 @@ def ends_in_result(prompt: Any) -> bool:
         return False
     last = prompt[-1]
     return (type(last) is dict and last.get("role") == RESULT) or read(last)[0] == RESULT
+
+
+def is_in_another_language(prompt: Any) -> bool:
+    """Whether a chat opens with a sentence or more, and with no common English word."""
+    contents = [read(each)[1] for each in prompt[:2]] if type(prompt) is list else []
+    text = " ".join(each[:200] for each in contents if type(each) is str)
+    return text.count(" ") > 5 and is_foreign(text, presumed=True)
 
 
 def last_call(prompt: list[Any]) -> tuple[object, object]:

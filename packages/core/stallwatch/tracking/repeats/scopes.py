@@ -6,7 +6,6 @@ children, and for children that run side by side. Only this folder writes a `Rep
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from math import inf
 from typing import Any, Protocol
@@ -15,15 +14,13 @@ from stallwatch.tracking.calls import Call
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
 from stallwatch.tracking.repeats.news import FRUITLESS, SPARE, Allowance, Lap, Memory, Verdict
+from stallwatch.tracking.repeats.outcomes import ERRORS, WAITS, Outcome, may_say_wait
 from stallwatch.tracking.repeats.passages import Passages
 from stallwatch.tracking.repeats.places import place_of
-from stallwatch.tracking.repeats.sketches import Outcome
 
 MAX_LOOPS = 1000  # of one run, at one time
 # After so many new steps in a row, and while they come this fast, only one in eight is compared.
 SAMPLE_AFTER, FAST, SKIP = 40, 0.005, 7
-
-_WAITS = re.compile(r"wait|sleep|poll|status|progress", re.IGNORECASE)
 
 
 class Repeats:
@@ -144,9 +141,15 @@ def note_repeat(
             return
         end_loop(scope)
         loop = scope.loop = Loop(around, shape, since, now)
-    kind = _kind(step, lap, verdict)
-    # A second pass over the same items is no loop, unless they fail.
-    loop.include(lap.call if lap.was_exact and kind is Kind.SAME else hash((lap.name, step.agent)))
+    kind = _kind(step, lap, verdict, loop)
+    if fails := lap.outcome in ERRORS:
+        memory_of(scope).note_failure(lap)
+    # A second pass over the same items or places is no loop, unless they fail.
+    name = hash((lap.name, step.agent))
+    loop.include(
+        lap.call if lap.was_exact and not fails else name,
+        lap.result if lap.was_known and not fails else name,
+    )
     by_tool = lap.asked and not loop.reruns
     note_member(loop, (step.agent, lap.name) if by_tool else (child.agent, child.name), step)
     if not counts:
@@ -168,16 +171,20 @@ def note_member(loop: Loop, member: tuple[str | None, str], step: Tracked) -> No
         loop.members[member] = None
 
 
-def _kind(step: Tracked, lap: Lap, verdict: Verdict) -> Kind:
+def _kind(step: Tracked, lap: Lap, verdict: Verdict, loop: Loop) -> Kind:
     if may_repeat(step):
         return Kind.ALLOWED
     if lap.reply:  # the frameworks wait out a provider's errors
         return Kind.WAITING if lap.failed else Kind.SAME
     if verdict is FRUITLESS:
         return Kind.FRUITLESS
-    if lap.outcome in (Outcome.ERROR, Outcome.TRANSIENT):
+    if lap.outcome is Outcome.WAITING or (lap.outcome not in ERRORS and WAITS.search(lap.name)):
+        return Kind.WAITING
+    if may_say_wait(lap.text or "", presumed=loop.is_foreign):
+        return Kind.FOREIGN
+    if lap.outcome in ERRORS:
         return Kind.FAILING if lap.outcome is Outcome.ERROR else Kind.TRANSIENT
-    return Kind.WAITING if lap.outcome is Outcome.WAITING or _WAITS.search(lap.name) else Kind.SAME
+    return Kind.SAME
 
 
 def may_repeat(step: Tracked) -> bool:

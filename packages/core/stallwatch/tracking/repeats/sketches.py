@@ -8,175 +8,146 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from enum import Enum, auto
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
 
 WINDOW = 6000  # characters that are read
-MAX_ITEMS = 60  # of one list or table
-MAX_VALUES = 1000
 SHORT = 400  # up to this length, a result can be a receipt, a status or an error
 ENDS = 160
-FEW_WORDS = 8
+MAX_ITEMS = 60  # of one list or table
+MAX_VALUES = 1000
 
-_TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
-_LETTERS = re.compile(r"[^\W\d]+")
-_SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
-_COURTESY = re.compile(
-    r"thank|welcome|pleasure|glad|happy|appreciate|bye|cheers|take care|have a|let me know"
-    r"|feel free|reach out|any ?time|likewise|you too|good luck|all the best|great working"
+SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
+_TOKEN = re.compile(r"(\w+(?:[-:.]\w+)*)")
+_ESCAPE = re.compile(r"\\(?:u([\da-fA-F]{4})|n)")
+_LEFT_OUT = "___"
+
+_TIME = re.compile(
+    r"""  [\d-]+t\d\d:[\d:.-]+z? | \d\d?:\d\d:[\d:.-]+z? | [\d.]+(?:ms|s)
+        | 1\d{9}(?:\d{3}){0,3}(?:\.\d+)?      # Unix time
+        | \d+(?:\.\d+){3}:[3-6]\d{4}          # a client's port""",
+    re.VERBOSE,
 )
-_ID_OR_TIME = re.compile(
-    r"""  (?=.*[a-z]) [\w:.-]{8,}          # letters and digits mixed, as in a UUID or an ISO time
-        | (?=.*[a-f]) [\da-f]{6,}
-        | \d\d?:\d\d:[\d:.-]+z? | 1\d{9}(?:\d{3}){0,3}(?:\.\d+)?      # a clock; Unix time
-        | \d+(?:\.\d+){3}:[3-6]\d{4}                                   # a client's port
-        | [\d.]+(?:ms|s)""",
-    re.VERBOSE | re.ASCII,
+_REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error|pytest)"
+# Letters and digits mixed. But a serial number, as in ORD-1042, names a piece of work.
+_ID = re.compile(
+    rf"(?!(?!{_REQUEST}|[\da-f]+$)[a-z]+(?:[-_]\d{{1,6}}|\d{{2,4}})(?:\.[a-z]+)?$)"
+    r"(?:(?=.*[a-z])[\w:.-]{8,}|(?=.*[a-f])[\da-f]{6,})",
+    re.ASCII,
 )
-# A serial number, as in ORD-1042 or `order_id`, names a piece of work, unless it is a request's.
-_REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error)"
-_SERIAL = re.compile(rf"(?!{_REQUEST})[a-z]+[-_]\d{{1,6}}(?:\.[a-z]+)?")
-_BAR = re.compile(r"([^\w\s])\1{2,}")
+_OF_A_REQUEST = re.compile(r"req|resp|trace|span|corr|\bref|nonce|etag")
 # A number after one of these words, or before a unit of time, is no news either.
 _LABEL = re.compile(
-    rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)|id"
+    rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)"
     r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
-# Unless the time is a share of a whole, as in "10 s of 600 s".
+# Unless the time is a share of a whole, as in "10 s of 600 s" or "10 s von 600 s".
 _TIME_DONE = re.compile(
-    r"(?<!\d)(\d+) ?(?:s|secs?|seconds)(?: ?/ ?\d| (?:out )?of \d| left| remain)"
+    r"(?<!\d)(\d+) ?(?:s|secs?|seconds)"
+    r"(?: ?/ ?\d| (?:out )?of \d| \w+ \d+ ?s\b| left| rest| remain)"
 )
-
-_ERROR = re.compile(
-    r"""(?<!no\ )(?<!0\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
-        (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
-        (?!(?:\ (?!not\b|cannot|never|already)[\w\#-]+){0,4}  # a receipt: "Error report 17 filed"
-           \ (?:filed|logged|recorded|saved|created|updated|submitted|resolved|fixed|cleared)\b)
-        | ^\W*failed""",
+# A grid or a progress bar: six numbers, symbols or very short words, or one thing three times.
+_DRAWING = re.compile(
+    r"""  (?: (?> \b\d+(?:[-:.]\d+)*\b | \b\w\w?\b | [^\w\s"',:{}\[\]] ) [\s"',:\[\]]*+ ){6,}
+        | \b([^\W_]\w*+)(?:\W++\1\b){2,}(?:\W++\w+)? | ([^\w\s.!?*`"'\])}])\2{2,}""",
     re.VERBOSE,
 )
-_NOTHING = re.compile(
-    r"\b(?:no (?:\w+ )?(?:results?|match|such|data|hits|records|rows)|(?:not|nothing) found"
-    r"|0 results|could ?n[o']t|cannot|can't|unable to|unknown|invalid|denied|forbidden"
-    r"|do(?:es)? ?n[o']t \w+)|^\W*(?:\[\]|\{\})\W*$|(?:results|items|hits|matches|data)\W+\[\]"
-)
-_RATE_LIMIT = re.compile(
-    r"\b429\b|rate.?limit|too many requests|overloaded|throttl|resource.?exhausted"
-    r"|(?:again|retry) (?:later|(?:in|after) \d)"
-)
-_TRANSIENT = re.compile(r"\b50[234]\b|time(?:d )?out|connect|unavailable|temporar")
-_WAITING = re.compile(
-    r"\b(?:pending|running|queued|in.progress|processing|waiting|still|busy|not (?:yet|ready|done"
-    r"|finished|complete)|no(?:thing)? new|(?:please|to) wait"
-    r"|(?:done|ready|finished|completed?)\W+false)|\wcreating\b"
-    r"|^\W*(?!\w*thing|missing|warning)\w+ing\W*$"
-)
-_UNDER_WAY = re.compile(
-    r"(?:status|state|phase)\W+(?:(?!missing|warning|failing)\w+ing|in.progress|queued|started"
-    r"|submitted|scheduled|busy|not.(?:yet|ready))\b"
-)
-
-
-class Outcome(Enum):
-    """What a result reads as. Tools mostly hand their errors to the model as text."""
-
-    ERROR = auto()
-    TRANSIENT = auto()  # an error that may go away by itself
-    NOTHING = auto()
-    WAITING = auto()
-    RECEIPT = auto()
-    CONTENT = auto()
+_EXACT = re.compile(r"\b\d+|[*/%=<>^]| [-+] ")  # numbers and operators
+_PAGING = re.compile(r"(?i)(?:next_?)?(?:page(?:_?(?:token|num\w*))?|cursor|offset|skip)")
 
 
 class Sketch(NamedTuple):
     words: frozenset[int]
-    pairs: frozenset[int]  # of neighbouring words
-    facts: int  # what must be exactly equal: the numbers, and an input's one-word values
+    facts: int  # what must be exactly equal: numbers, drawings, and an input's one-word values
+    pairs: frozenset[int] = frozenset()  # of neighbouring words, within sentences
+    layout: int = 0  # how often each word comes under each key or heading, in whatever order
+    ids: int = 0  # how many ids and times were left out
     echoes: bool = False  # a result that names its input
-
-
-def outcome_of(text: str, *, failed: bool) -> Outcome:
-    start, short = text[:SHORT].lower(), len(text) <= SHORT
-    error = _ERROR.search(start, 0, 120)
-    # A job's record may have its status anywhere, and further fields that speak of errors.
-    if not (failed or (error and error.start() < 16)) and _UNDER_WAY.search(text[:WINDOW].lower()):
-        return Outcome.WAITING
-    if failed or error:
-        if _RATE_LIMIT.search(start):
-            return Outcome.WAITING
-        return Outcome.TRANSIENT if _TRANSIENT.search(start) else Outcome.ERROR
-    if not short:
-        return Outcome.CONTENT
-    if _WAITING.search(start) or _RATE_LIMIT.search(start):
-        return Outcome.WAITING
-    return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
-
-
-def is_courtesy(text: str) -> bool:
-    """Whether a reply is nothing but thanks and goodbyes, which models can word without end."""
-    sentences = [each for each in _SENTENCE_END.split(text[: SHORT + 1].lower()) if each.strip()]
-    plain = (len(s) < 80 and _COURTESY.search(s) and not re.search(r"[\d:]", s) for s in sentences)
-    return 0 < len(text) <= SHORT and all(plain)
 
 
 def text_of(value: object) -> str | None:
     """A bounded part of a value as text, or None if it holds what can't be read."""
-    if type(value) is str:
-        return str(_excerpt(value))
-    values = _values(value, keys=True)
-    # A key stays on its value's line, since it tells an id or a time from a count.
-    return None if values is None else _excerpt("\n".join(values).replace(":\n", ": "))
+    if type(value) is not str:
+        if (values := _values(value, keys=True)) is None:
+            return None
+        # A key stays on its value's line, since it tells an id or a time from a count.
+        value = "\n".join(values).replace(":\n", ": ")
+    # As JSON writes it, a word with an accent would pass for an id.
+    return _ESCAPE.sub(lambda code: chr(int(code[1] or "a", 16)), _excerpt(value))
 
 
 def sketch_ends(text: str) -> frozenset[int]:
     """The pairs of words at both ends, where most long results show that they are new."""
-    return frozenset(map(hash, pairwise(_LETTERS.findall(f"{text[:ENDS]} {text[-ENDS:]}"))))
+    return frozenset(map(hash, pairwise(_TOKEN.findall(f"{text[:ENDS]} {text[-ENDS:]}"))))
 
 
-def sketch_result(text: str, echoed: frozenset[int]) -> Sketch:
+def sketch_result(text: str, echoed: frozenset[int], *, ids_count: bool = False) -> Sketch:
     """Ids, times and the words of the input, which many results echo, are left out."""
-    # Pairs are taken within sentences, whose order is no news.
-    tokens = _TOKEN.findall(_SENTENCE_END.sub(" _ ", text.lower()))
-    kept, numbers, ids = [], [], []
-    for before, token, after in zip(chain([""], tokens), tokens, [*tokens[1:], ""], strict=False):
+    parts = [*_TOKEN.split(text.lower()), ""]  # by turns a gap and a token
+    facts: list[str] = []
+    words, pairs, ids = set(), set(), []
+    before = last_word = heading = ""
+    layout, echoes = 0, False
+    for at in range(1, len(parts) - 1, 2):
+        token, gap, after = parts[at : at + 3]
         if hash(token) in echoed:
-            continue
-        if token.isalpha() or not any(map(str.isdigit, token)):
-            kept.append(token)
-        elif after in _UNITS or _is_id_or_time(token) or _LABEL.fullmatch(before):
+            parts[at], echoes = _LEFT_OUT, True
+        elif token.isalpha() or not any(map(str.isdigit, token)):
+            words.add(hash(token))
+            if last_word:
+                pairs.add(hash((last_word, token)))
+            last_word = token
+            if gap.startswith((": ", ":\n", '":', "':")):
+                heading = token
+            else:
+                layout += hash((heading, token))
+        elif _TIME.fullmatch(token) or (after in _UNITS and gap == " "):
             ids.append(token)
+            parts[at] = _LEFT_OUT
+        elif (is_id := before == "id" or _ID.fullmatch(token)) or _LABEL.fullmatch(before):
+            near = "".join(parts[max(at - 4, 0) : at + 1])
+            (facts if ids_count and is_id and not _OF_A_REQUEST.search(near) else ids).append(token)
+            parts[at] = _LEFT_OUT
         else:
-            numbers.append(token)
-    words = frozenset(map(hash, kept))
-    echoes = len(kept) + len(numbers) + len(ids) < len(tokens)
+            facts.append(token)
+        before = token
+        if gap != " " and SENTENCE_END.search(gap):
+            before = last_word = ""
     if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
-        numbers += ids
+        facts += ids
     elif ids:
-        numbers += _TIME_DONE.findall(text, 0, SHORT)
-    if len(words) <= FEW_WORDS:  # a progress bar
-        numbers += [bar[0] for bar in _BAR.finditer(text)]
-    pairs = frozenset([hash(pair) for pair in pairwise(kept) if "_" not in pair])
-    return Sketch(words, pairs, hash(tuple(sorted(numbers))), echoes)
+        facts += _TIME_DONE.findall(text, 0, SHORT)
+    facts += [each[0] for each in _DRAWING.finditer("".join(parts))]
+    exact = hash(tuple(sorted(facts)))
+    return Sketch(frozenset(words), exact, frozenset(pairs), layout, len(ids), echoes)
 
 
-def _is_id_or_time(token: str) -> bool:
-    return bool(_ID_OR_TIME.fullmatch(token)) and not _SERIAL.fullmatch(token)
-
-
-def sketch_input(value: Any) -> Sketch | None:
-    """Here ids and times count, since they say what to work on. Free text may be reworded."""
+def arguments_of(value: Any) -> Any:
+    """Some frameworks hand a tool its arguments as JSON."""
     if type(value) is str and value.startswith("{") and len(value) <= WINDOW:
         with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+            return json.loads(value)
+    return value
+
+
+def without_paging(arguments: Any) -> dict[str, object] | None:
+    """A call's other arguments, if it has one that picks a page."""
+    if type(arguments) is not dict or len(arguments) > MAX_ITEMS:
+        return None
+    others = {key: item for key, item in arguments.items() if not _PAGING.fullmatch(str(key))}
+    return others if len(others) < len(arguments) else None
+
+
+def sketch_input(value: object) -> Sketch | None:
+    """Here ids and times count, since they say what to work on. Free text may be reworded."""
     if (values := _values(value, keys=False)) is None:
         return None
-    tokens = _TOKEN.findall(_excerpt(" ".join(values)).lower())
-    facts = (*(each for each in values if " " not in each), *filter(str.isdigit, tokens))
-    return Sketch(frozenset(map(hash, tokens)), frozenset(), hash(facts))
+    tokens = _TOKEN.findall(text := _excerpt(" ".join(values)).lower())
+    facts = (*(each for each in values if " " not in each), *_EXACT.findall(text))
+    return Sketch(frozenset(map(hash, tokens)), hash(facts))
 
 
 def _excerpt(text: Any) -> Any:
