@@ -432,3 +432,26 @@ async def test_a_stream_with_nothing_new_in_it_is_stopped(simulate, chunk, kind)
     with pytest.raises(StallError) as raised:
         await watched(team_of(RoundRobinGroupChat, Parrot("parrot")), watchdog).run(task="Say.")
     assert raised.value.incident.kind == kind
+
+
+@pytest.mark.parametrize("hook", ["on_reset", "save_state", "load_state"])
+async def test_a_member_that_hangs_the_teams_upkeep_is_named_by_its_line(simulate, hook):
+    async def stuck(*_):
+        await asyncio.Event().wait()  # upkeep
+
+    member = AssistantAgent("buyer", Scripted(lambda messages: "Done."))
+    watchdog = simulate(stall_after=5, on_stall="abort")
+    team = watched(RoundRobinGroupChat([member], max_turns=1), watchdog, run_id=len)
+    await team.run(task="Order.")
+    for _ in range(20):
+        state = await team.save_state()
+    assert watchdog.opened == []
+
+    setattr(member, hook, stuck)
+    method = hook.removeprefix("on_")
+    with pytest.raises(StallError) as raised:
+        await getattr(team, method)(*[state] * (method == "load_state"))
+    [culprit] = raised.value.incident.culprits
+    assert culprit.path == [f"RoundRobinGroupChat.{method}"]
+    assert culprit.where.endswith(line_with("upkeep", __file__))
+    assert (await team.run(task="Again.")).messages[-1].content == "Done."

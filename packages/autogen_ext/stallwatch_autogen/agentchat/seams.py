@@ -63,6 +63,7 @@ adapter.add(
         ),
         "watching teams": {
             f"{TEAM}*.run_stream": teams.TeamRun,
+            f"{TEAM}*.reset,save_state,load_state": teams.Upkeep,
             f"{TEAM}*.pause,resume": teams.wrap_pause,
             f"{MANAGER}*.select_speaker": teams.SelectSpeaker,
             f"{MANAGER}*._apply_termination_condition": teams.CheckTermination,

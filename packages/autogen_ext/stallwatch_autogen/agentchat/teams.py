@@ -19,6 +19,10 @@ _REPLIES = ("GroupChatAgentResponse", "GroupChatTeamResponse")
 _running: dict[int, TeamRun] = {}  # by the team's id
 
 
+def _name_of(team: Any) -> str:
+    return getattr(team, "name", type(team).__name__)
+
+
 class TeamRun(kit.Entry):
     kind = "team"
     manager: Any = None  # known once its first message is seen to arrive
@@ -31,7 +35,7 @@ class TeamRun(kit.Entry):
 
     def begin(self, team: Any, *args: Any, task: Any = None, **options: Any) -> Step:
         self.runtime, self.pause, self.spoke = base.runtime_of(team), ExitStack(), set[str]()
-        step = self.new_step(getattr(team, "name", type(team).__name__), task)
+        step = self.new_step(_name_of(team), task)
         step.input = list(task) if isinstance(task, list) else task
         note_turn(step)
         return step
@@ -158,6 +162,22 @@ def wrap_pause(original: Method) -> Method:
         return result
 
     return call
+
+
+class Upkeep(kit.Entry):
+    """`reset`, `save_state` and `load_state`, which wait for every member of the team."""
+
+    kind = "team"
+    find_mark = TeamRun.find_mark
+
+    def begin(self, team: Any, *args: Any, **options: Any) -> Step:
+        return self.new_step(f"{_name_of(team)}.{self.original.__name__}")
+
+    def run_id(self, input: Any) -> None:
+        """The user's function is written for a task, and there is none."""
+
+    def on_result(self, step: Step, result: Any) -> None:
+        """Saving the same state again is no loop."""
 
 
 class SelectSpeaker(kit.Internal):
