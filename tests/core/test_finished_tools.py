@@ -110,6 +110,37 @@ def test_a_step_is_not_retried_after_a_call_that_can_not_be_kept(dog, why):
     assert retried == []
 
 
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("apart", [False, True], ids=["awaited", "in a task"])
+async def test_a_call_is_not_kept_if_the_clean_up_around_it_may_undo_it(dog, inside, apart):
+    booked, tries = [], []
+
+    @watched
+    async def debit():
+        booked.append(-30)
+
+    async def pay():
+        with suppress(ValueError):  # a block that is over before the hang
+            await (asyncio.create_task(debit()) if apart else debit())
+
+    async def transfer():
+        if not inside:
+            await pay()
+        try:
+            if inside:
+                await pay()
+            tries.append(1)
+            await asyncio.sleep(3600 if len(tries) == 1 else 0)
+        except Exception:
+            del booked[:inside]
+            raise
+        booked.append(30)
+
+    with suppress(StallError):
+        await watched(transfer, watchdog=dog)()
+    assert booked == ([] if inside else [-30, 30])
+
+
 def test_keeping_lets_no_argument_or_result_live_longer(watch):
     tool = watched(lambda given: Receipt([given]))
 

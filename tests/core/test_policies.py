@@ -117,7 +117,8 @@ def test_a_run_gets_notes_for_five_incidents_and_the_sixth_aborts_it(watch):
     with pytest.raises(StallError), dog.run("r") as run:  # noqa: PT012
         for name in "abcdefg":
             notes.append(as_tool_call(run.step(name, kind="tool", input=name)).call(hang))
-            dog.wait_for("resolved", len(notes))
+            with run.paused():
+                dog.wait_for("resolved", len(notes))
     assert len(notes) == 5
     assert "has had 5 notes" in dog.wait_for("escalated").outcome
 

@@ -139,7 +139,8 @@ def send(
     `on_landing` runs on that thread, before any of its handlers.
     """
     if any(frame.f_code.co_qualname == "Thread.start" for frame in place.frames):
-        return False  # on Python 3.11 the new thread has the same id, and would get the exception
+        # Its caller has yet to note the new thread, which on Python 3.11 has the same id, too.
+        return False
 
     def landing(self: BaseException) -> None:
         error.__init__(self)

@@ -16,18 +16,20 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from stallwatch.cpython.frames import function_of, is_ours, is_users
+from stallwatch.cpython.frames import is_ours, is_users
 from stallwatch.cpython.interrupts import Place
 
 _TAKING = ("acquire", "__enter__")
 _NO_WORK = ("NOP", "JUMP", "NOT_TAKEN", "EXTENDED_ARG")  # which the compiler may leave uncovered
 _TAKING_OR_GIVING_BACK = (*_TAKING, "release", "__exit__", "close", "__del__")
+
+Block = tuple[CodeType, int]  # a `try` or `with` block, by where its handler starts
 
 
 class _Code(NamedTuple):
@@ -73,11 +75,6 @@ def calls(place: Place, *words: str) -> bool:
     return any(word in name for name in names for word in words)
 
 
-def starts_a_thread(place: Place) -> bool:
-    """`Thread.start` waits for a moment, and its caller has yet to make a note of the thread."""
-    return any(function_of(frame) == "threading.Thread.start" for frame in place.frames[-3:])
-
-
 def takes_a_lock(place: Place) -> bool:
     """Whether an exception here could come with a lock taken, and no handler to give it back.
 
@@ -117,3 +114,17 @@ def is_fit(place: Place, *, lasting: Container[FrameType] | None = None) -> bool
     if any(f.f_code.co_name in _TAKING_OR_GIVING_BACK for f in library or [top]):
         return False
     return not any(frame.f_code.co_exceptiontable for frame in library)
+
+
+def blocks_open_in(frames: Iterable[FrameType]) -> set[Block]:
+    """The user's `try` and `with` blocks that these frames are inside."""
+    found = set()
+    for frame in (each for each in frames if each.f_code.co_exceptiontable and is_users(each)):
+        code, seen = _read(frame.f_code), set()
+        handler = code.handler_of(frame.f_lasti)
+        while handler is not None and handler not in seen:
+            seen.add(handler)
+            if code.at(handler).opname == "PUSH_EXC_INFO":  # others are the compiler's own
+                found.add((frame.f_code, handler))
+            handler = code.handler_of(handler)
+    return found

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from stallwatch.model.policy import Policies
 from stallwatch.recovery import keeping
-from stallwatch.recovery.keeping import Kept
-from stallwatch.recovery.stops import Plan, StepState, call_of, state_of
+from stallwatch.recovery.finished import Kept, call_of
+from stallwatch.recovery.stops import Plan, StepState, state_of
 from stallwatch.tracking.steps import Run, Step
 
 MAX_CALLS = 10_000  # different tool calls that a run remembers
@@ -34,19 +34,21 @@ def forbid_retry(step: Step) -> None:
 
 def note_end(policies: Policies, step: Step) -> None:
     """On the step's own thread, as it closes."""
-    if step.kind == "tool" and len(calls := state_of(step.run).calls) < MAX_CALLS:
-        calls.add(call_of(step))
-    if step.recovery is None:  # the two common cases
-        if step.kind != "tool" and not policies.table:
-            return
-        above = parent.recovery if (parent := step.parent) and not parent.closed else None
-        if isinstance(above, StepState) and above.has_effects:
-            return
+    if step.kind == "tool":
+        if len(calls := state_of(step.run).calls) < MAX_CALLS:
+            calls.add(call_of(step))
+    elif step.recovery is None and not policies.table:
+        return
     state = None if step.recovery is None else state_of(step)
-    kept = _finished_in(step, state, policies)
-    around = (state_of(each) for each in step.ancestry() if not each.closed)
-    if kept != [] and (holder := next(around, None)) is not None:
-        holder.kept_size += sum(each.size for each in kept or ())
+    if (kept := _finished_in(step, state, policies)) == []:
+        return
+    around = step.parent
+    if around is None or around.closed:
+        around = next((each for each in step.ancestry() if not each.closed), None)
+    if around is not None:
+        holder = state_of(around)
+        if kept:
+            holder.kept_size += sum(each.size for each in kept)
         if kept and holder.kept_size <= keeping.MAX_SIZE:
             holder.kept.extend(kept)
         else:

@@ -6,18 +6,27 @@ more than its value.
 
 After a restart, the kept calls are *owed*. While any is, a tool call gets the result of an equal
 one, in any order. Any other call may be an owed one in other words, so it aborts the run.
+
+A kept result says that its effect stands. The clean-up of a block that holds both the call and the
+hang may undo that effect, as a rollback does, so such a step is not retried.
 """
 
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
+from stallwatch.cpython.coroutines import coroutines_of, frames_of
+from stallwatch.cpython.frames import stack_of
+from stallwatch.cpython.safe_points import Block, blocks_open_in
+from stallwatch.recovery.finished import Kept
 from stallwatch.recovery.stops import state_of
 from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
 from stallwatch.tracking.steps import Step
@@ -26,14 +35,6 @@ from stallwatch.tracking.tree import label
 
 MAX_SIZE = 1_000_000  # of all that one step keeps, in characters and bytes
 _OBJECT = 100  # what each object counts for
-
-
-@dataclass(eq=False, slots=True)
-class Kept:
-    tool: weakref.ref[object]  # one that each attempt makes anew may hold that attempt's state
-    call: object
-    result: object
-    size: int
 
 
 def around_tool(step: Step, awaited: bool) -> Job:
@@ -74,10 +75,9 @@ def _replay(step: Step, retried: Step) -> Any:
                     break
     assert around.retry is not None
     if not state.kept:
-        why = (
-            f"The retry of {label(retried.name, retried.agent)} makes other tool calls than before"
-        )
-        raise around.retry.abort_instead(why).error_out_of(step)
+        name = label(retried.name, retried.agent)
+        stop = around.retry.abort_instead(f"The retry of {name} makes other tool calls than before")
+        raise stop.error_out_of(step)
     around.retry.report("reused the result of", step)
     result = deepcopy(state.kept[0].result)
     return step.origin.from_kept(result) if step.origin else result
@@ -93,8 +93,27 @@ def keep(step: Step, result: object) -> list[Kept] | None:
         tool, call = _identity(step)
         can_keep = step.origin is None or step.origin.can_keep(result)
         if can_keep and (size := _size((call, result))) is not None:
-            return [Kept(weakref.ref(tool), deepcopy(call), deepcopy(result), size)]
+            call, result = deepcopy(call), deepcopy(result)
+            return [Kept(weakref.ref(tool), call, result, size, _blocks_around(step))]
     return None
+
+
+def _blocks_around(step: Step) -> set[Block]:
+    """Up to the step around it, which may be waiting in another task."""
+    task = step.parent and step.parent.task
+    waiting = frames_of(coroutines_of(task)) if task and task is not step.task else []
+    stacks = (reversed(each) for each in (stack_of(sys._getframe()), waiting))
+    return blocks_open_in(frame for each in stacks for frame in takewhile(_is_inside, each))
+
+
+def _is_inside(frame: FrameType) -> bool:
+    return frame.f_code is not Step.attempt.__code__ and frame.f_code is not Step.aattempt.__code__
+
+
+def may_be_undone(step: Step, frames: list[FrameType]) -> bool:
+    """Whether unwinding these frames would run the clean-up around one of a step's kept calls."""
+    state, blocks = state_of(step), blocks_open_in(frames)
+    return any(blocks & each.blocks for each in (*state.kept, *state.owed))
 
 
 def _identity(step: Step) -> tuple[object, object]:

@@ -6,11 +6,11 @@ from functools import partial
 
 from stallwatch.cpython.frames import function_of
 from stallwatch.model.policy import Recover, lookup
-from stallwatch.recovery import effects
+from stallwatch.recovery import effects, keeping
 from stallwatch.recovery.stops import Case, Plan, Stop, state_of
 from stallwatch.recovery.workers import can_interrupt
 from stallwatch.stacks.look import Look
-from stallwatch.stacks.trail import trail_of
+from stallwatch.stacks.trail import frames_along, trail_of
 from stallwatch.tracking.finding import Finding
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.tree import label
@@ -112,15 +112,18 @@ class Planner:
     def _may_retry(self, step: Step, policy: Recover) -> bool:
         if step.attempts >= policy.retries_of(step.kind) or state_of(step).no_retry:
             return False
-        inside = self._look.tree(step.run).below(step)
-        return not any(effects.runs_once(self._policies, each) for each in inside)
+        frames = frames_along(trail_of(step, self._look.stacks))
+        return not any(
+            effects.runs_once(self._policies, each) or keeping.may_be_undone(each, frames)
+            for each in self._look.tree(step.run).below(step)
+        )
 
     def _has_done_its_work(self, step: Step) -> bool:
         after = {
             name for each in step.frameworks() for name in each.after_the_work.get(step.kind, ())
         }
-        trail = trail_of(step, self._look.stacks) if after else ()
-        return any(function_of(frame) in after for each in trail for frame in each.frames)
+        trail = trail_of(step, self._look.stacks) if after else []
+        return any(function_of(frame) in after for frame in frames_along(trail))
 
     def _stop(self, plan: Plan, target: Step, culprit: Step) -> Stop:
         policy = self._policy(culprit)

@@ -53,8 +53,8 @@ from stallwatch.cpython import cancelling
 from stallwatch.model.errors import Interrupted, StallError, causes_of, timing_out
 from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
+from stallwatch.recovery.finished import Finished, call_of
 from stallwatch.tracking.repeats import discount, start_over
-from stallwatch.tracking.repeats.fingerprints import fingerprint
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.stoppable import Job
 from stallwatch.tracking.tree import label
@@ -232,7 +232,8 @@ class Stop:
         for each in step.lineage():  # the hang has had its incident, and is no loop's time too
             discount(each, self.answered_at - began, self.answered_at)
         if state.stop is self:  # an abort may have taken its place
-            state.leave_stop()
+            state.stop, state.stage, state.interrupted = None, Stage.UNTOUCHED, False
+            state.exit = None
         run.look_by(self.answered_at + run.settle)
 
     def raise_timeout(self) -> NoReturn:
@@ -240,7 +241,7 @@ class Stop:
             state_of(around).timed_out = self
         if self.is_note:
             run = state_of(self.target.run)
-            run.barred = [*run.barred, (self, {*run.calls, call_of(self.target)})]
+            run.barred += ((self, {*run.calls, call_of(self.target)}),)
         raise self.error(self.target, timeout=True) from None
 
     def is_done(self) -> bool:
@@ -263,38 +264,20 @@ _DONE = {
 }
 
 
-class StepState:
+class StepState(Finished):
     """All that recovery knows of one step. It is `Step.recovery`, once there is anything."""
 
-    def __init__(self) -> None:
-        self.attempts = 0  # restarts
-        self.replaced = False  # what runs now is a fallback or a note
-        self.had_effects = False  # a tool inside it has finished, whose result we don't keep
-        self.has_effects = False  # and a retry would repeat that tool
-        self.kept_for_parent = False
-        self.kept: list[Any] = []  # the tool calls that have finished in this attempt
-        self.owed: list[Any] = []  # those of earlier attempts that this one has yet to make
-        self.kept_size = 0
-        self.retry: Stop | None = None  # has started this attempt
-        self.returned: tuple[object] | None = None  # a tool's result, until its step closes
-        self.replayed = False  # a tool that has got a kept result
-        self.no_retry = False  # as its adapter says
-        self.notes = 0  # of a run: the incidents that were answered with a note
-        self.calls: set[int] = set()  # of a run: the tool calls that have finished
-        self.barred: list[tuple[Stop, set[int]]] = []  # of a run: those before each tool's timeout
-        self.timed_out: Stop | None = None  # gave a timeout to this step's code
-        self.leave_stop()
+    stop: Stop | None = None
+    stage = Stage.UNTOUCHED
+    interrupted = False  # it, or a step inside it, has been touched
+    exit: BaseException | None = None  # the Ctrl-C that an interrupt came on top of
 
-    def leave_stop(self) -> None:
-        self.stop: Stop | None = None
-        self.stage = Stage.UNTOUCHED
-        self.interrupted = False  # it, or a step inside it, has been touched
-        self.exit: BaseException | None = None  # the Ctrl-C that an interrupt came on top of
-
-    def take_kept(self) -> list[Any]:
-        taken = self.kept + self.owed
-        self.kept, self.owed, self.kept_size = [], [], 0
-        return taken
+    attempts = 0  # restarts
+    replaced = False  # what runs now is a fallback or a note
+    retry: Stop | None = None  # has started this attempt
+    timed_out: Stop | None = None  # gave a timeout to this step's code
+    notes = 0  # of a run: the incidents that were answered with a note
+    barred: tuple[tuple[Stop, set[int]], ...] = ()  # of a run: the calls before each tool's timeout
 
     @property
     def stopped(self) -> bool:
@@ -379,15 +362,6 @@ def state_of(step: Step) -> StepState:
             step.recovery = made
         return state_of(step)
     return state
-
-
-def call_of(tool: Step) -> int:
-    """Equal for two tool calls that may be the same. What can't be compared counts as equal."""
-    given = tool.input
-    if (whole := fingerprint(given)) is None and type(given) in (tuple, dict):
-        parts: Any = given.values() if isinstance(given, dict) else given
-        whole = hash(tuple(map(fingerprint, parts)))
-    return hash((tool.name, whole))
 
 
 def is_aborted(run: Run) -> bool:

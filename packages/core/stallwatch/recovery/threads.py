@@ -121,7 +121,7 @@ class _Sender:
         return interrupts.in_request
 
     def at_wait(self, place: Place) -> bool:
-        if not safe_points.calls(place) or safe_points.starts_a_thread(place):
+        if not safe_points.calls(place):
             return False
         if place.top.f_code is sleep.interruptible.__code__:
             return self._at_sleep(place)

@@ -19,7 +19,7 @@ class Recovery(Protocol):
     attempts: int
     replaced: bool
     interrupted: bool
-    barred: list[Any]
+    barred: tuple[Any, ...]
 
     @property
     def stop(self) -> object: ...
