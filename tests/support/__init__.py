@@ -84,7 +84,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def run_program(folder, source, *, before=(), after=(), env=None, timeout=90, **options):
+def run_program(folder, source, *, before=(), after=(), env=None, timeout=8 * PATIENCE, **options):
     """Run `source` as app.py in a process of its own. `.incidents` holds its incident log."""
     (folder / "app.py").write_text(textwrap.dedent(source))
     log = folder / "incidents.jsonl"
