@@ -234,6 +234,29 @@ async def test_a_task_of_the_steps_that_blocks_its_loop_is_interrupted(watch):
     assert started[0].done()
 
 
+@pytest.mark.parametrize("kind", ["task", "future"])
+@pytest.mark.parametrize("through", [lambda wait: wait, asyncio.create_task], ids=["own", "child"])
+async def test_what_a_neighbour_awaits_too_is_not_cancelled(watch, kind, through):
+    """As where the first caller starts loading something, and the others wait for that."""
+    loaded, shared, seen = asyncio.Event(), [], []
+
+    async def wait():
+        try:
+            return await shared[0]
+        except Exception as error:
+            seen.append(isinstance(error, TimeoutError))
+            raise
+
+    async def work():
+        shared.append(asyncio.create_task(loaded.wait()) if kind == "task" else asyncio.Future())
+        shared.append(asyncio.create_task(wait(), context=contextvars.Context()))
+        await through(wait())
+
+    assert await watched(work, watchdog=watch(stall_after=LIMIT, on_stall=SPARE))() == "spare"
+    loaded.set() if kind == "task" else shared[0].set_result(True)
+    assert (await shared[1], seen) == (True, [True])
+
+
 def test_a_sleep_in_a_pool_job_that_has_no_context_is_ended(watch):
     dog = watch(stall_after=LIMIT, on_stall=SPARE)
     with ThreadPoolExecutor(1) as pool:

@@ -2,7 +2,8 @@ import asyncio
 import queue
 import threading
 from contextlib import suppress
-from typing import TypedDict
+from dataclasses import make_dataclass
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
@@ -15,9 +16,10 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, interrupt
+from pydantic import create_model
 
 from stallwatch import Recover, StallError
 from support.graphs import MODES, chat, config, line_of, run
@@ -349,3 +351,27 @@ def test_a_thread_is_usable_after_an_abort_inside_a_tool(watch, model, mode, the
     assert (messages[-1].content, mails) == ("done", ["bob"])
     unwatched = {"configurable": {"thread_id": "1"}}
     assert agent.invoke({"messages": "And now?"}, unwatched)["messages"][-1].content == "done"
+
+
+@pytest.mark.parametrize("kind", ["pydantic", "dataclass", "list"])
+def test_a_new_turn_of_any_kind_of_state_gets_the_missing_replies(watch, model, kind):
+    schema = history = Annotated[list, add_messages]
+    if kind != "list":
+        made = make_dataclass("Chat", [("messages", history)])
+        schema = made if kind == "dataclass" else create_model("Chat", messages=(history, ...))
+
+    def ask(state):
+        reply = chat(model).invoke(getattr(state, "messages", state))
+        return [reply] if kind == "list" else {"messages": [reply]}
+
+    def turn(text):
+        return graph.invoke([text] if kind == "list" else schema(messages=[text]), options)
+
+    model.script = until_told(Call("charge", amount=30))
+    tools = "tools", lambda _: hang() if len(model.requests) == 1 else None
+    graph = line_of(schema, ask, tools, checkpointer=InMemorySaver())
+    options = config(watch(stall_after=LIMIT, on_stall="abort"), configurable={"thread_id": "1"})
+    with pytest.raises(StallError):
+        turn("Pay the bill.")
+    turn("Well?")
+    assert [each["role"] for each in model.requests[1]["messages"]][2:] == ["tool", "user"]

@@ -8,23 +8,25 @@ input comes instead, the missing replies are put in front of it.
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
 from langgraph.channels import LastValue
+from langgraph.types import Command
 
 from stallwatch import StallError
 from stallwatch.adapter import STOPPED_CALL, guarded
 
-_ERROR = "__error__"
+_ERROR, _ROOT = "__error__", "__root__"
 
 
 def wrap_first_step(original: Callable[..., Any]) -> Callable[..., Any]:
     def first(loop: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(loop.input) is dict and loop.checkpoint_pending_writes:
+        if loop.checkpoint_pending_writes and not isinstance(loop.input, Command | None):
             with guarded("answering the tool calls of an aborted run"):
                 if any(map(_is_abort, loop.checkpoint_pending_writes)):
-                    loop.input = {k: _answered(loop, k, given) for k, given in loop.input.items()}
+                    loop.input = _with_answers(loop, loop.input)
         return original(loop, *args, **kwargs)
 
     return first
@@ -36,6 +38,18 @@ def _is_abort(write: tuple[str, str, Any]) -> bool:
     return channel == _ERROR and StallError.__name__ in (
         error if type(error) is str else repr(error)
     )
+
+
+def _with_answers(loop: Any, input: Any) -> Any:
+    """A copy of a state, be that a dict, an object with fields, or just the list of messages."""
+    if isinstance(input, dict):
+        return {key: _answered(loop, key, given) for key, given in input.items()}
+    if _ROOT in loop.channels:
+        return _answered(loop, _ROOT, input)
+    copied = copy(input)
+    for key, given in getattr(input, "__dict__", {}).items():
+        vars(copied)[key] = _answered(loop, key, given)
+    return copied
 
 
 def _answered(loop: Any, key: str, given: Any) -> Any:

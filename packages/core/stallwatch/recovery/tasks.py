@@ -8,7 +8,7 @@ a `TimeoutError` too, so that `except Exception` runs.
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
@@ -22,7 +22,8 @@ from stallwatch.model.guard import guarded
 from stallwatch.recovery import resending, waking
 from stallwatch.recovery.interrupts import Interrupts, error_of
 from stallwatch.recovery.stops import Stage
-from stallwatch.stacks.blocks import Sighting, library_tail
+from stallwatch.recovery.workers import is_shared
+from stallwatch.stacks.blocks import Reason, Sighting, library_tail
 from stallwatch.stacks.look import Look
 
 _WAIT = "asyncio.tasks._wait"
@@ -55,17 +56,21 @@ def cancel(interrupts: Interrupts, sighting: Sighting, workers: list[Sighting], 
     kills = [kill for kill in children if kill is not None]
     for each in softened:
         resending.forbid(interrupts, each.frames)
-    soft = [(each.actor, _soft_error(each)) for each in softened]
+    soft = {each.actor: _soft_error(each) for each in softened}
+    direct = (t for t in tasks if t.block.reason is Reason.FUTURE)
+    sharing = [t.actor for t in direct if is_shared(t.block.subject, step, look.stacks)]
 
     def on_its_loop() -> None:  # where it can't be running at the same time
         if not interrupts.applies or task.done():
             return
         interrupts.arrive(error_of(stage)())
-        for each, error in soft:
-            cancelling.exchange_cancellation(each, error)
-        cancelling.cancel(task)
-        for each in own:
-            each.cancel()
+        with ExitStack() as steered:
+            for each in {*soft, *sharing}:
+                spare = each in sharing
+                steered.enter_context(cancelling.steering(each, soft.get(each), spare=spare))
+            cancelling.cancel(task)
+            for each in own:
+                each.cancel()
         for kill in kills:
             with guarded("killing a child process"):
                 kill()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stallwatch.cpython.abandoning import count_waiters
+from stallwatch.cpython.cancelling import tasks_awaiting
 from stallwatch.cpython.frames import is_framework, package_of
 from stallwatch.cpython.variables import is_a
 from stallwatch.recovery import threads
@@ -30,7 +31,7 @@ def workers_of(step: Step, stacks: Snapshot) -> list[Sighting]:
             if (
                 other not in seen
                 and stacks.step_of(other) in (None, step)
-                and not _is_shared(other, step, stacks)
+                and not is_shared(other, step, stacks)
             ):
                 seen.add(other)
                 actors.append(other)
@@ -46,7 +47,8 @@ def _unlinked(step: Step, stacks: Snapshot) -> Iterator[Actor]:
         found = list(block.on) if block.reason is Reason.BLOCKED_LOOP else []
         if each.frames and is_framework(package_of(each.frames[0])):
             found.append(each.actor)
-        yield from (t for t in found if is_a(t, asyncio.Task) and stacks.step_of(t) is step)
+        tasks = (t for t in found if is_a(t, asyncio.Task) and stacks.step_of(t) is step)
+        yield from (t for t in tasks if not is_shared(t, step, stacks))
 
 
 def threads_among(workers: list[Sighting]) -> list[Sighting]:
@@ -67,8 +69,11 @@ def handed_on(workers: list[Sighting]) -> list[Any]:
     ]
 
 
-def _is_shared(actor: Actor, step: Step, stacks: Snapshot) -> bool:
-    """A pool's job that others wait for too, unless it is known to run in this step."""
+def is_shared(actor: Actor, step: Step, stacks: Snapshot) -> bool:
+    """A future that others wait for too. A pool's job isn't, if it is known to run in this step."""
+    if is_a(actor, asyncio.Future):
+        waiters = tasks_awaiting(actor)
+        return len(waiters) > 1 and any(stacks.step_of(each) is not step for each in waiters)
     if not is_a(actor, concurrent.futures.Future):
         return False
     if any(stacks.step_of(worker) is step for worker in stacks.look(actor).block.on):
