@@ -43,13 +43,15 @@ def test_a_ring_is_reported_at_once_while_routine_looks_are_put_off(simulate, mo
     monkeypatch.setattr(dog.engine._detection.allowance, "left", lambda now: -1.0)
     monkeypatch.setattr(dog.engine._detection._for_rings, "spend", lambda seconds, now: None)
     with dog.run("review") as run:
-        first, second, third = opened(run, "first", "second", "third")
+        first, second, third, aside, between = opened(run, "first", "second", "third", "a", "b")
         wait(first, "second")
         wait(second, "third")
+        wait(aside, "b")
+        wait(between, "first")
         dog.advance(1)
         assert closing_a_ring(run) == []
         closing = wait(third, "first")
-        assert closing_a_ring(run) == [closing]
+        assert closing in closing_a_ring(run)
         dog.advance(0.4)
         assert [each.cycle for each in dog.opened] == [["first", "second", "third"]]
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from graphlib import CycleError, TopologicalSorter
 from math import inf
 from typing import Any
 
@@ -31,15 +34,20 @@ def closing_a_ring(run: Run, since: float = -inf) -> list[Node]:
     waits = list(run.waits)
     if not waits or waits[-1].since < since:
         return []
-    waiting: set[str | None] = set()
-    awaited: set[str | None] = set()
+    waiting: defaultdict[str, list[str]] = defaultdict(list)  # on these names
+    awaited: set[str] = set()
     found: list[Node] = []
     for wait in waits:
-        own = [name for each in wait.step.lineage() for name in (each.name, each.agent)]
-        waiting.update(own)
+        own = [name for each in wait.step.lineage() for name in (each.name, each.agent) if name]
+        for name in own:
+            waiting[name] += wait.names
         awaited.update(wait.names)
-        if not (waiting.isdisjoint(wait.names) or awaited.isdisjoint(own) or wait.since < since):
+        closes = not (awaited.isdisjoint(own) or waiting.keys().isdisjoint(wait.names))
+        if closes and wait.since >= since:
             found.append(wait)
+    with suppress(CycleError):
+        TopologicalSorter({name: waiting[name] for name in awaited if found}).prepare()
+        return []  # they only join two chains
     return found
 
 

@@ -72,6 +72,7 @@ class Detection:
             with guarded("looking for rings of waits"):
                 suspects = (run for run in runs if deadlock.closing_a_ring(run, since))
                 few = scene.of(list(islice(suspects, BATCH)), (), 0.0)
+                self.allowance.spend(time.thread_time() - began, now)
                 self._ask(deadlock.detect, self._detectors[deadlock.detect], few, take)
             self._for_rings.spend(time.thread_time() - began, now)
 
