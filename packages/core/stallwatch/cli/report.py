@@ -57,7 +57,8 @@ def command(
     def read(show: Callable[[Incident], Shown]) -> tuple[list[Entry[Shown]], list[str]]:
         log = Log(show, wanted)
         for name, file in zip(names, logs, strict=True):
-            with io.BufferedReader(file) as lines:
+            lines: io.BufferedReader = io.BufferedReader(file)
+            with lines:
                 log.read(Path(name).name, lines)
         return _selected(log, unresolved)
 
