@@ -126,8 +126,7 @@ class Planner:
         return any(function_of(frame) in after for frame in frames_along(trail))
 
     def _stop(self, plan: Plan, target: Step, culprit: Step) -> Stop:
-        policy = self._policy(culprit)
-        return _stop(self._case, plan, target, culprit, policy)
+        return _stop(self._case, plan, target, culprit, self._policy(culprit))
 
     def _give_up(self, step: Step) -> Stop:
         policy = self._policy(step)
