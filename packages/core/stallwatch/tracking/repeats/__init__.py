@@ -16,7 +16,7 @@ from stallwatch.tracking.repeats.agents import note_model, note_tool, scopes_of
 from stallwatch.tracking.repeats.fingerprints import State, fingerprint, unique
 from stallwatch.tracking.repeats.loops import LAPS, Kind, Loop, Shape
 from stallwatch.tracking.repeats.nesting import NESTED_LAPS, note_descent
-from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap
+from stallwatch.tracking.repeats.news import NEWS, REPEAT, Lap, Memory
 from stallwatch.tracking.repeats.passages import Passages
 from stallwatch.tracking.repeats.places import place_of
 from stallwatch.tracking.repeats.scopes import (
@@ -24,13 +24,7 @@ from stallwatch.tracking.repeats.scopes import (
     Tracked,
     add_repeat,
     allowance_of,
-    call_of,
-    end_loop,
-    let_go,
     may_repeat,
-    memory_of,
-    note_member,
-    note_pace,
     note_repeat,
     of,
 )
@@ -57,7 +51,7 @@ def note_finish(step: Tracked, parent: Tracked, now: float) -> None:
     scope, own = parent.repeats or of(parent), step.repeats
     if own is not None and own.progressed:
         scope.progressed = True
-        end_loop(scope)
+        scope.end_loop()
     elif step.kind == "model":
         scope.skip = 0
         return note_model(step, scopes_of(step, parent, scope), now)
@@ -70,8 +64,8 @@ def note_finish(step: Tracked, parent: Tracked, now: float) -> None:
         _note_step(step, own, parent, scope, now)
     else:  # only calls count as repeats here, so the step matters only if it is news
         scope.since_call += 1
-        if own is not None and own.key and not memory_of(scope).has_seen(own.key):
-            end_loop(scope)
+        if own is not None and own.key and not scope.memory.has_seen(own.key):
+            scope.end_loop()
         elif scope.loop is not None:
             _note_between_repeats(step, own, scope, scope.loop, now)
     if scope.opened is step:
@@ -81,7 +75,7 @@ def note_finish(step: Tracked, parent: Tracked, now: float) -> None:
 def note_close(step: Tracked, own: Repeats) -> None:
     step.repeats = None
     if (loop := own.loop or own.nested or own.in_stream) is not None:
-        let_go(loop)
+        loop.end(by_news=False)
 
 
 def _note_step(
@@ -94,7 +88,7 @@ def _note_step(
     else:
         # With a new input, the result matters only later. A graph's loop can do without that lap.
         got = 0 if step.kind != "step" and parent.parent is None else fingerprint(step.output)
-        call, memory = call_of(step, scope), scope.memory or memory_of(scope)
+        call, memory = scope.call_of(step), scope.memory
         scope.inside += (both := call ^ hash((got or unique(), step.name)))
         if not memory.has_seen(call):
             memory.add(both)
@@ -107,8 +101,8 @@ def _note_step(
             if repeat:
                 return note_repeat(parent, scope, step, step, lap, REPEAT)
     if scope.loop is not None:
-        end_loop(scope)
-    note_pace(scope, now)
+        scope.end_loop()
+    scope.note_pace(now)
     scope.last_end = now
 
 
@@ -116,25 +110,24 @@ def _note_between_repeats(
     step: Tracked, own: Repeats | None, scope: Repeats, loop: Loop, now: float
 ) -> None:
     """A step between an agent's repeated calls is housekeeping, unless it has news of its own."""
-    memory = memory_of(scope)
     has_calls = own is not None and own.since_call < inf
     is_agent = own is not None and own.has_model and own.unanswered is False
     if is_agent and isinstance(step.input, State) and not loop.reruns:
         loop.reruns, loop.members = True, {}  # so the state is no housekeeping, but drives the loop
     if step.kind == "step" and type(step.output) is str and not has_calls:  # a message
-        lap = Lap(step.name, call_of(step, scope), step.input, step.output, False, now)
-        if memory.judge(lap, allowance_of(step), True) is NEWS:
-            end_loop(scope)
+        lap = Lap(step.name, scope.call_of(step), step.input, step.output, False, now)
+        if scope.memory.judge(lap, allowance_of(step), True) is NEWS:
+            scope.end_loop()
     elif loop.shape is not Shape.TOOL_CALLS or loop.reruns:
         # Messages have been judged as replies, and a state's prose is what the models wrote.
         prose = not loop.has_model or not isinstance(step.input, State)
         given = scope.opened_with if prose and scope.opened is step else None
         parts = step.name, step.agent, given, step.input, step.output
         each = fingerprint(parts, messages=False, prose=prose)
-        if each is None or step.input is None or not memory.has_seen(each):
-            end_loop(scope)
+        if each is None or step.input is None or not scope.memory.has_seen(each):
+            scope.end_loop()
         else:
-            note_member(loop, (step.agent, step.name), step)
+            loop.note_member((step.agent, step.name), step)
 
 
 def is_idling(step: Tracked, now: float) -> bool:
@@ -162,8 +155,8 @@ def note_text(step: Tracked, text: str, now: float) -> bool:
                 loop.due_at = min(loop.due_at, laps)
             add_repeat(loop, Kind.ALLOWED, now)
         elif loop is not None:
-            own.in_stream, loop.ended = None, True
-            let_go(loop)
+            own.in_stream = None
+            loop.end()
     return own.in_stream is None
 
 
@@ -181,7 +174,7 @@ def note_progress(step: Tracked) -> None:
     if own.loop is not None or ((run := step.run.repeats) is not None and run.loops):
         for each in step.lineage():
             if each.repeats is not None:
-                end_loop(each.repeats)
+                each.repeats.end_loop()
 
 
 def note_tokens(step: Tracked, tokens: int) -> None:
@@ -221,8 +214,8 @@ def cut_off(step: Tracked) -> None:
 def start_over(step: Tracked) -> None:
     """This step is being tried again, so what it repeats now is no loop."""
     if (own := step.repeats) is not None:
-        end_loop(own)
-        own.memory = own.passages = None
+        own.end_loop()
+        own.memory, own.passages = Memory(), None
         if (loop := own.in_stream) is not None:
             own.in_stream, loop.ended = None, True
 

@@ -15,27 +15,15 @@ from typing import Any
 from stallwatch.tracking.repeats import prompts
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.loops import UNSEEN, Kind, Loop, Shape
-from stallwatch.tracking.repeats.news import MAX_FINGERPRINTS, NEWS, REPEAT, Lap, Memory
+from stallwatch.tracking.repeats.news import HEAD_START, MAX_FINGERPRINTS, NEWS, REPEAT, Lap
 from stallwatch.tracking.repeats.outcomes import THINKS
 from stallwatch.tracking.repeats.places import place_of
-from stallwatch.tracking.repeats.scopes import (
-    Repeats,
-    Tracked,
-    allowance_of,
-    call_of,
-    end_loop,
-    memory_of,
-    note_child,
-    note_pace,
-    note_repeat,
-    of,
-)
+from stallwatch.tracking.repeats.scopes import Repeats, Tracked, allowance_of, note_repeat, of
 from stallwatch.tracking.repeats.sketches import SHORT
 
 MAX_SCOPES = 8  # around one call
 MAX_STALE = 1000
 ASIDES = 2  # new replies that may come between two repeated tool calls, as from a summariser
-
 
 Scopes = list[tuple[Tracked, Repeats, Tracked | None]]
 
@@ -54,14 +42,13 @@ def scopes_of(step: Tracked, parent: Tracked, nearest: Repeats) -> Scopes:
 def note_tool(step: Tracked, scopes: Scopes, now: float) -> None:
     """Until the run has earned a sketch, a new call is news, and a long result is not even read."""
     nearest, asked, output = scopes[0][1], False, step.output
-    call = call_of(step, nearest)
+    call = nearest.call_of(step)
     is_short = output is None or (type(output) is str and len(output) <= SHORT)
     result = hash((hash((output,)), step.name)) if is_short else 0  # as a `Lap` has it
     allowance = scopes[-1][1].allowance or allowance_of(step)
-    in_doubt = now >= allowance.free_at
+    in_doubt = now + HEAD_START * is_short >= allowance.free_at
     for _, scope, child in scopes:
-        seen = scope.memory
-        if scope.loop is not None or (seen is not None and (call in seen or result in seen)):
+        if scope.loop is not None or call in scope.memory or result in scope.memory:
             in_doubt = True
         if child is not None:
             scope.unanswered = False
@@ -71,7 +58,7 @@ def note_tool(step: Tracked, scopes: Scopes, now: float) -> None:
             elif scope.has_model and step.origin is not None and step.origin.answers_model:
                 asked = True  # as a block of code in a reply is
     if not asked:
-        note_pace(nearest, now)
+        nearest.note_pace(now)
         if step.input is None and output is None and not (step.repeats and step.repeats.inside):
             call = unique()  # it doesn't say what it works on
     if in_doubt:
@@ -79,32 +66,32 @@ def note_tool(step: Tracked, scopes: Scopes, now: float) -> None:
         lap.asked = asked
         return _judge(step, lap, scopes)
     for _, scope, child in scopes:
-        if (seen := scope.memory) is None or len(seen) > MAX_FINGERPRINTS:
-            seen = scope.memory = Memory()
+        if len(seen := scope.memory) > MAX_FINGERPRINTS:
+            seen.clear()
         seen.update((call, result, call ^ result) if is_short else (call,))
         scope.since_call = 0
         if child is step:
             scope.last_end = now
         elif child is not None:
-            note_child(scope, child, step, now)
+            scope.note_child(child, step, now)
 
 
 def _judge(step: Tracked, lap: Lap, scopes: Scopes) -> None:
     allowance = allowance_of(step)
     for around, scope, child in scopes:
         loop, scope.since_call = scope.loop, 0
-        verdict = memory_of(scope).judge(lap, allowance, loop is not None)
+        verdict = scope.memory.judge(lap, allowance, loop is not None)
         if child is None:
             if verdict is NEWS:
-                end_loop(scope)
+                scope.end_loop()
         elif loop is not None and loop.shape is Shape.TOOL_CALLS and not lap.asked:
             pass
         elif verdict is not NEWS:
             note_repeat(around, scope, child, step, lap, verdict)
         else:
             if loop is not None and not _is_idle_thought(lap, loop):
-                end_loop(scope)
-            note_child(scope, child, step, lap.now)
+                scope.end_loop()
+            scope.note_child(child, step, lap.now)
 
 
 def _is_idle_thought(lap: Lap, loop: Loop) -> bool:
@@ -140,8 +127,8 @@ def note_model(step: Tracked, scopes: Scopes, now: float) -> None:
     elif not continues and prompt is not None:  # something has come after the tools' results
         shown = _shown(step, unanswered)
         for _, scope, child in scopes:
-            if child is not None and not memory_of(scope).has_seen(shown):
-                end_loop(scope)
+            if child is not None and not scope.memory.has_seen(shown):
+                scope.end_loop()
 
 
 def _shown(step: Tracked, unanswered: bool | None) -> int:
@@ -167,7 +154,7 @@ def _note_reply(step: Tracked, scopes: Scopes, unanswered: bool | None, now: flo
     lap.reply = True
     run, allowance, shown = of(step.run), allowance_of(step), None
     for around, scope, child in scopes:
-        loop, memory, scope.since_call = scope.loop, memory_of(scope), 0
+        loop, memory, scope.since_call = scope.loop, scope.memory, 0
         repeat = memory.judge(lap, allowance, loop is not None) is REPEAT
         if repeat and child is not None:
             if run.stale is None or len(run.stale) > MAX_STALE:
@@ -180,10 +167,10 @@ def _note_reply(step: Tracked, scopes: Scopes, unanswered: bool | None, now: flo
         if child is not None and loop is not None and (stray or loop.shape is Shape.TOOL_CALLS):
             loop.replies += 1
             if loop.replies > ASIDES:
-                end_loop(scope)
+                scope.end_loop()
         elif not repeat:
-            end_loop(scope)
+            scope.end_loop()
             if child is not None:
-                note_child(scope, child, step, now)
+                scope.note_child(child, step, now)
         elif child is not None:
             note_repeat(around, scope, child, step, lap, REPEAT)

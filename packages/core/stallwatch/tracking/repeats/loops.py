@@ -12,6 +12,8 @@ from enum import Enum, auto
 from math import inf
 from typing import Any
 
+from stallwatch.tracking.repeats.places import place_of
+
 GRACE = 3
 PAUSE = 0.25  # seconds of a lap, outside model calls, from which it counts as pausing
 LAPS = 2  # times that each step must have come back, so that a second pass is no loop
@@ -85,6 +87,19 @@ class Loop:
         if len(self._calls) + len(self._results) < 2 * MAX_MEMBERS:
             self._calls.add(call)
             self._results.add(result)
+
+    def note_member(self, member: tuple[str | None, str], step: Any) -> None:
+        if member in self.members:  # its line is looked up only once it has come back twice
+            self.members[member] = self.members[member] or place_of(step)
+        elif len(self.members) < MAX_MEMBERS:
+            self.members[member] = None
+
+    def end(self, *, by_news: bool = True) -> None:
+        """A loop that has run out of patience stays with its run, for the detector to see."""
+        self.ended |= by_news
+        whole = self.scope.run.repeats
+        if self.due_at == inf and not self.cut_off and whole is not None and whole.loops:
+            whole.loops.pop(self, None)
 
     def add(self, kind: Kind, now: float) -> None:
         self.count += 1

@@ -7,12 +7,7 @@ from itertools import islice
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.loops import Kind, Loop, Shape
 from stallwatch.tracking.repeats.places import place_of
-from stallwatch.tracking.repeats.scopes import (
-    Tracked,
-    add_repeat,
-    may_repeat,
-    of,
-)
+from stallwatch.tracking.repeats.scopes import Tracked, add_repeat, may_repeat, of
 
 MAX_NESTED_PERIOD, NESTED_LAPS = 8, 7
 

@@ -2,10 +2,11 @@
 
 - A result that the scope has not had before is news. Ids, times, order and a few other words make
   no result new. Another number does, and so does a result that has grown, a drawing that has
-  changed, or a word that has moved to another heading.
+  changed, a new last word, or a word under another heading.
 - Code that hands a step new input is at work on new data, whatever comes back.
 - A model is held to more. A known result for new input is news only if it is a receipt, or if the
-  input is about something else. The same error, or "nothing found", never is.
+  input is about something else. The same error, or "nothing found", never is, nor the same
+  result for the next page.
 
 Exact fingerprints are cheap. Sketches are dearer, so a run earns them with time.
 """
@@ -30,7 +31,7 @@ FEW_WORDS, IDS_OF_A_PAGE = 8, 2  # a page has more words than a receipt, and a c
 GROWTH = 8  # characters; ids and times vary in length by less
 # In characters: what a run earns in a second, and what a sketch costs besides its text.
 PER_SECOND, PER_SKETCH = 50_000, 100
-HEAD_START, MOST_SAVED = 0.012, 0.5  # seconds of earnings; a run begins with two sketches
+HEAD_START, MOST_SAVED = 0.015, 0.5  # seconds of earnings: the first buys two short sketches
 SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
 _DRAFT_NUMBER = re.compile(r"(?i)\b(?:draft|revision|version) #?\d+\b")
@@ -51,11 +52,11 @@ class Allowance:
     spare = SPARE
 
     def __init__(self, started: float) -> None:
-        self.free_at = started - HEAD_START  # from when it can pay for a short text
+        self.free_at = started + HEAD_START / 4  # from when it can pay for a long result's ends
 
     def grants(self, size: int, now: float, suspect: bool) -> bool:
         size = min(size, WINDOW)
-        if now >= self.free_at + (size - SHORT) / PER_SECOND:
+        if now + HEAD_START >= self.free_at + (size - SHORT) / PER_SECOND:
             self.free_at = max(self.free_at, now - MOST_SAVED) + (PER_SKETCH + size) / PER_SECOND
             return True
         if suspect and self.spare:
@@ -149,6 +150,7 @@ class Memory(set[int]):
         return False
 
     def judge(self, lap: Lap, allowance: Allowance, looping: bool) -> Verdict:
+        """First by fingerprints, then by what the call asks, and last by its result's words."""
         lap.was_exact = lap.was_known = self.has_seen(lap.call ^ lap.result)
         if lap.was_exact:
             return REPEAT
@@ -173,17 +175,18 @@ class Memory(set[int]):
         if lap.outcome not in ERRORS:
             has_failed = hash((lap.call, "failed")) in self
             return NEWS if has_failed and not self.has_seen(hash((lap.call, "works"))) else verdict
-        # An error is a new item's own only if it names the item.
-        names_it = verdict is FRUITLESS and not same_result and lap.result_sketch.echoes
-        return FRUITLESS if names_it else REPEAT
+        # An error is a new item's own if it names the item, or says that it is missing or taken.
+        if verdict is FRUITLESS and not outcomes.is_about_an_item(lap.text or ""):
+            return FRUITLESS if not same_result and lap.result_sketch.echoes else REPEAT
+        return verdict
 
     def note_failure(self, lap: Lap) -> None:
         """The first time that this call works will be news, whatever it answers."""
         self.add(hash((lap.call, "failed")))
 
     def _is_next_page(self, lap: Lap) -> bool:
-        """Whether a tool that reads has been asked the same before, but for the page."""
-        others = sketches.without_paging(lap.arguments) if lap.asked else None
+        """Whether a tool that reads has been asked the same before, but for how to read it."""
+        others = sketches.subject_of(lap.arguments) if lap.asked else None
         if others is None or not READS.search(lap.name):
             return False
         return self.has_seen(hash((lap.name, fingerprint(others) or unique(), "paged")))
@@ -215,6 +218,7 @@ class Memory(set[int]):
                 return False
         sketch = lap.result_sketch
         name = "" if lap.reply else lap.name  # agents pick up each other's phrases
+        goes_on = not sketch.ending.issubset(self._words.get((name, "result"), ()))
         new_words = self._learn((name, "result"), sketch.words)
         # Words have moved, as on a board, if the layout is new though the words have settled.
         is_laid_out_anew = not self.has_seen(hash((lap.call, sketch.layout)))
@@ -227,10 +231,9 @@ class Memory(set[int]):
         self._longest[lap.call] = max(longest, size)
         return all(
             [  # a list, since each of these must also learn
-                lap.reply or size <= longest + GROWTH,
+                lap.reply or not (goes_on or size > longest + GROWTH or (same_call and moved)),
                 self.has_seen(hash((name, sketch.facts))),
                 new_words <= NEW_WORDS,
-                lap.reply or not (same_call and moved),
                 self._learn((name, "result"), sketch.pairs) <= NEW_PAIRS,
                 # It differs from all before it: if not in the part that was read, elsewhere.
                 not (self.has_seen(hash((name, lap.text))) and lap.exact and size > WINDOW),

@@ -23,7 +23,7 @@ WAITS = re.compile(r"wait|sleep|poll|status|progress", re.IGNORECASE)
 THINKS = re.compile(r"think|reflect", re.IGNORECASE)
 
 _ERROR = re.compile(
-    r"""(?<!no\ )(?<!0\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
+    r"""(?<!no\ )(?<!\b\d\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
         (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
         (?!(?:\ (?!not\b|cannot|never|already)[\w\#-]+){0,4}  # a receipt: "Error report 17 filed"
            \ (?:filed|logged|recorded|saved|created|updated|submitted|resolved|fixed|cleared)\b)
@@ -34,6 +34,9 @@ _NOTHING = re.compile(
     r"\b(?:no (?:\w+ )?(?:results?|match|such|data|hits|records|rows)|(?:not|nothing) found"
     r"|0 results|could ?n[o']t|cannot|can't|unable to|unknown|invalid|denied|forbidden"
     r"|do(?:es)? ?n[o']t \w+)|^\W*(?:\[\]|\{\})\W*$|(?:results|items|hits|matches|data)\W+\[\]"
+)
+_OF_AN_ITEM = re.compile(
+    r"\b(?:404|409|not ?found|no such|does ?n[o']t exist|already exists|exit (?:code|status):? 1$)"
 )
 _RATE_LIMIT = re.compile(
     r"\b429\b|rate.?limit|too many requests|overloaded|throttl|resource.?exhausted"
@@ -98,6 +101,10 @@ def outcome_of(text: str, *, failed: bool) -> Outcome:
     if _WAITING.search(start) or _RATE_LIMIT.search(start):
         return Outcome.WAITING
     return Outcome.NOTHING if _NOTHING.search(start) else Outcome.RECEIPT
+
+
+def is_about_an_item(error: str) -> bool:
+    return bool(_OF_AN_ITEM.search(error[:SHORT].lower()))
 
 
 def is_foreign(text: str, *, presumed: bool = False) -> bool:

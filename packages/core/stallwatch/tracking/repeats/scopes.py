@@ -12,11 +12,10 @@ from typing import Any, Protocol
 
 from stallwatch.tracking.calls import Call
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
-from stallwatch.tracking.repeats.loops import GRACE, LAPS, MAX_MEMBERS, Kind, Loop, Shape
+from stallwatch.tracking.repeats.loops import GRACE, LAPS, Kind, Loop, Shape
 from stallwatch.tracking.repeats.news import FRUITLESS, SPARE, Allowance, Lap, Memory, Verdict
 from stallwatch.tracking.repeats.outcomes import ERRORS, WAITS, Outcome, may_say_wait
 from stallwatch.tracking.repeats.passages import Passages
-from stallwatch.tracking.repeats.places import place_of
 
 MAX_LOOPS = 1000  # of one run, at one time
 # After so many new steps in a row, and while they come this fast, only one in eight is compared.
@@ -36,7 +35,6 @@ class Repeats:
     in_stream: Loop | None = None
 
     # The step as a scope.
-    memory: Memory | None = None
     opened: object = None  # its latest child to start
     opened_with = 0  # the fingerprint of that child's input, at the start
     loop: Loop | None = None
@@ -54,6 +52,37 @@ class Repeats:
     allowance: Allowance | None = None
     stale: set[int] | None = None  # replies that were no news
     notes = 0
+
+    def __init__(self) -> None:
+        self.memory = Memory()
+
+    def call_of(self, child: Tracked) -> int:
+        """The fingerprint of a child and of what it has worked on."""
+        given = self.opened_with if self.opened is child else fingerprint(child.input) or unique()
+        if (own := child.repeats) is not None:
+            given += own.key + (own.inside if own.since_call == inf else 0)
+        return hash((child.name, child.agent, given))
+
+    def note_pace(self, now: float) -> None:
+        """Code has done something new."""
+        self.fresh += 1
+        if self.fresh > SAMPLE_AFTER and now - self.last_end < FAST * (SKIP + 1):
+            self.skip = SKIP
+
+    def note_child(self, child: Tracked, step: Tracked, now: float) -> bool:
+        """Whether a repeat in this child would count: it came after the others, not beside them."""
+        countable = (child.batch is not None or child.started >= self.last_end) and not self.fanning
+        self.last_end = now
+        if child is step:
+            return countable
+        if (own := of(child)).countable is None:
+            own.countable = countable
+        return own.countable
+
+    def end_loop(self) -> None:
+        if (loop := self.loop) is not None:
+            self.loop = None
+            loop.end()
 
 
 class Tracked(Protocol):
@@ -85,12 +114,6 @@ def of(step: Tracked) -> Repeats:
     return repeats
 
 
-def memory_of(scope: Repeats) -> Memory:
-    if (memory := scope.memory) is None:
-        memory = scope.memory = Memory()
-    return memory
-
-
 def allowance_of(step: Tracked) -> Allowance:
     run = step.run.repeats or of(step.run)
     if (allowance := run.allowance) is None:
@@ -98,38 +121,11 @@ def allowance_of(step: Tracked) -> Allowance:
     return allowance
 
 
-def call_of(step: Tracked, scope: Repeats) -> int:
-    """The fingerprint of a step and of what it has worked on. `scope` is its parent's."""
-    given = scope.opened_with if scope.opened is step else fingerprint(step.input) or unique()
-    if (own := step.repeats) is not None:
-        given += own.key + (own.inside if own.since_call == inf else 0)
-    return hash((step.name, step.agent, given))
-
-
-def note_pace(scope: Repeats, now: float) -> None:
-    """Code has done something new."""
-    scope.fresh += 1
-    if scope.fresh > SAMPLE_AFTER and now - scope.last_end < FAST * (SKIP + 1):
-        scope.skip = SKIP
-
-
-def note_child(scope: Repeats, child: Tracked, step: Tracked, now: float) -> bool:
-    """Whether a repeat in this child would count: it came after the others, and not beside them."""
-    countable = (child.batch is not None or child.started >= scope.last_end) and not scope.fanning
-    scope.last_end = now
-    if child is step:
-        return countable
-    own = of(child)
-    if own.countable is None:
-        own.countable = countable
-    return own.countable
-
-
 def note_repeat(
     around: Tracked, scope: Repeats, child: Tracked, step: Tracked, lap: Lap, verdict: Verdict
 ) -> None:
     now, since, loop = lap.now, max(scope.last_end, around.started), scope.loop
-    counts, scope.fresh = note_child(scope, child, step, now), 0
+    counts, scope.fresh = scope.note_child(child, step, now), 0
     shape = Shape.TOOL_CALLS if lap.asked else Shape.REPLIES if lap.reply else Shape.STEPS
     if lap.asked and child is step:
         # The calls that one reply asks for are one lap.
@@ -139,11 +135,11 @@ def note_repeat(
     if loop is None or (lap.asked and loop.shape is not shape):
         if not counts:
             return
-        end_loop(scope)
+        scope.end_loop()
         loop = scope.loop = Loop(around, shape, since, now)
     kind = _kind(step, lap, verdict, loop)
     if fails := lap.outcome in ERRORS:
-        memory_of(scope).note_failure(lap)
+        scope.memory.note_failure(lap)
     # A second pass over the same items or places is no loop, unless they fail.
     name = hash((lap.name, step.agent))
     loop.include(
@@ -151,7 +147,7 @@ def note_repeat(
         lap.result if lap.was_known and not fails else name,
     )
     by_tool = lap.asked and not loop.reruns
-    note_member(loop, (step.agent, lap.name) if by_tool else (child.agent, child.name), step)
+    loop.note_member((step.agent, lap.name) if by_tool else (child.agent, child.name), step)
     if not counts:
         return
     loop.batch = child.batch
@@ -162,13 +158,6 @@ def note_repeat(
     if lap.reply:
         loop.shape = shape
     add_repeat(loop, kind, now)
-
-
-def note_member(loop: Loop, member: tuple[str | None, str], step: Tracked) -> None:
-    if member in loop.members:  # its line is looked up only once it has come back twice
-        loop.members[member] = loop.members[member] or place_of(step)
-    elif len(loop.members) < MAX_MEMBERS:
-        loop.members[member] = None
 
 
 def _kind(step: Tracked, lap: Lap, verdict: Verdict, loop: Loop) -> Kind:
@@ -212,21 +201,3 @@ def add_repeat(loop: Loop, kind: Kind, now: float) -> None:
             run.moved = min(run.moved, max(loop.since, loop.scope.excused))  # its first laps
     if loop.due_at <= loop.count <= loop.page_at + GRACE:
         run.look_soon(-inf)
-
-
-def end_loop(scope: Repeats) -> None:
-    if (loop := scope.loop) is not None:
-        scope.loop, loop.ended = None, True
-        let_go(loop)
-
-
-def let_go(loop: Loop) -> None:
-    """A loop that has run out of patience stays, for the detector to see."""
-    run = loop.scope.run
-    if (
-        loop.due_at == inf
-        and not loop.cut_off
-        and run.repeats is not None
-        and (loops := run.repeats.loops)
-    ):
-        loops.pop(loop, None)

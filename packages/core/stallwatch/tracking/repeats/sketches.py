@@ -30,24 +30,25 @@ _TIME = re.compile(
         | \d+(?:\.\d+){3}:[3-6]\d{4}          # a client's port""",
     re.VERBOSE,
 )
-_REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error|pytest)"
-# Letters and digits mixed. But a serial number, as in ORD-1042, names a piece of work.
+_REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error|pytest|tmp)"
+# Letters and digits by turns, a long number, or a request's. ORD-1042 and scan_7.pdf are names.
 _ID = re.compile(
-    rf"(?!(?!{_REQUEST}|[\da-f]+$)[a-z]+(?:[-_]\d{{1,6}}|\d{{2,4}})(?:\.[a-z]+)?$)"
-    r"(?:(?=.*[a-z])[\w:.-]{8,}|(?=.*[a-f])[\da-f]{6,})",
-    re.ASCII,
+    rf"(?=.{{8}})(?:{_REQUEST}|.*?(?:\d[a-z]++\d|[a-z]\d++[a-z]|[a-z][-_]?\d{{7}}))"
+    r"|(?=.*[a-f])[\da-f]{6,}$"
 )
-_OF_A_REQUEST = re.compile(r"req|resp|trace|span|corr|\bref|nonce|etag")
+_OF_A_REQUEST = re.compile(
+    r"(?<![a-z])(?:req(?:uest)?|response|trace|span|correlation|ref(?:erence)?|etag)(?:id|(?![a-z]))"
+)
 # A number after one of these words, or before a unit of time, is no news either.
 _LABEL = re.compile(
-    rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)"
+    rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)|ref|reference"
     r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
 # Unless the time is a share of a whole, as in "10 s of 600 s" or "10 s von 600 s".
 _TIME_DONE = re.compile(
-    r"(?<!\d)(\d+) ?(?:s|secs?|seconds)"
-    r"(?: ?/ ?\d| (?:out )?of \d| \w+ \d+ ?s\b| left| rest| remain)"
+    r"(?<![\d:])(?:\d+ ?(?:s|secs?|seconds)|\d+:\d\d:\d\d)"
+    r"(?= ?/ ?\d| (?:out )?of \d| \w+ \d+ ?s\b| left| rest| remain)"
 )
 # A grid or a progress bar: six numbers, symbols or very short words, or one thing three times.
 _DRAWING = re.compile(
@@ -56,13 +57,17 @@ _DRAWING = re.compile(
     re.VERBOSE,
 )
 _EXACT = re.compile(r"\b\d+|[*/%=<>^]| [-+] ")  # numbers and operators
-_PAGING = re.compile(r"(?i)(?:next_?)?(?:page(?:_?(?:token|num\w*))?|cursor|offset|skip)")
+_HOW_TO_READ = re.compile(
+    r"(?i)(?:next_?)?(?:page(?:_?(?:token|num\w*))?|cursor)|offset|skip|limit|max_?results|top_?k"
+    r"|timeout|reason(?:ing)?|thought|explanation"
+)
 
 
 class Sketch(NamedTuple):
     words: frozenset[int]
     facts: int  # what must be exactly equal: numbers, drawings, and an input's one-word values
     pairs: frozenset[int] = frozenset()  # of neighbouring words, within sentences
+    ending: frozenset[int] = frozenset()  # the last words, where a log has its news
     layout: int = 0  # how often each word comes under each key or heading, in whatever order
     ids: int = 0  # how many ids and times were left out
     echoes: bool = False  # a result that names its input
@@ -88,15 +93,17 @@ def sketch_result(text: str, echoed: frozenset[int], *, ids_count: bool = False)
     """Ids, times and the words of the input, which many results echo, are left out."""
     parts = [*_TOKEN.split(text.lower()), ""]  # by turns a gap and a token
     facts: list[str] = []
-    words, pairs, ids = set(), set(), []
+    words, pairs, ids = [], set(), []
     before = last_word = heading = ""
     layout, echoes = 0, False
     for at in range(1, len(parts) - 1, 2):
         token, gap, after = parts[at : at + 3]
         if hash(token) in echoed:
             parts[at], echoes = _LEFT_OUT, True
+        elif before.endswith("id") and _OF_A_REQUEST.search(before):
+            parts[at] = _LEFT_OUT
         elif token.isalpha() or not any(map(str.isdigit, token)):
-            words.add(hash(token))
+            words.append(hash(token))
             if last_word:
                 pairs.add(hash((last_word, token)))
             last_word = token
@@ -104,10 +111,10 @@ def sketch_result(text: str, echoed: frozenset[int], *, ids_count: bool = False)
                 heading = token
             else:
                 layout += hash((heading, token))
-        elif _TIME.fullmatch(token) or (after in _UNITS and gap == " "):
+        elif (after in _UNITS and gap == " ") or _is_time(token, before + after):
             ids.append(token)
             parts[at] = _LEFT_OUT
-        elif (is_id := before == "id" or _ID.fullmatch(token)) or _LABEL.fullmatch(before):
+        elif (is_id := before == "id" or _ID.match(token[:80])) or _LABEL.fullmatch(before):
             near = "".join(parts[max(at - 4, 0) : at + 1])
             (facts if ids_count and is_id and not _OF_A_REQUEST.search(near) else ids).append(token)
             parts[at] = _LEFT_OUT
@@ -116,13 +123,17 @@ def sketch_result(text: str, echoed: frozenset[int], *, ids_count: bool = False)
         before = token
         if gap != " " and SENTENCE_END.search(gap):
             before = last_word = ""
-    if len(set(ids)) > max(len(words), 4):  # a list of ids, where they are the content
+    if len(set(ids)) > max(len(set(words)), 4):  # a list of ids, where they are the content
         facts += ids
     elif ids:
         facts += _TIME_DONE.findall(text, 0, SHORT)
     facts += [each[0] for each in _DRAWING.finditer("".join(parts))]
-    exact = hash(tuple(sorted(facts)))
-    return Sketch(frozenset(words), exact, frozenset(pairs), layout, len(ids), echoes)
+    exact, ending = hash(tuple(sorted(facts))), frozenset(words[-3:])
+    return Sketch(frozenset(words), exact, frozenset(pairs), ending, layout, len(ids), echoes)
+
+
+def _is_time(token: str, neighbours: str) -> bool:
+    return bool(_TIME.fullmatch(token)) and "byte" not in neighbours
 
 
 def arguments_of(value: Any) -> Any:
@@ -133,20 +144,22 @@ def arguments_of(value: Any) -> Any:
     return value
 
 
-def without_paging(arguments: Any) -> dict[str, object] | None:
-    """A call's other arguments, if it has one that picks a page."""
+def subject_of(arguments: Any) -> dict[str, object] | None:
+    """The arguments that say what to read, if there are others: which page, how much, or why."""
     if type(arguments) is not dict or len(arguments) > MAX_ITEMS:
         return None
-    others = {key: item for key, item in arguments.items() if not _PAGING.fullmatch(str(key))}
-    return others if len(others) < len(arguments) else None
+    what = {key: item for key, item in arguments.items() if not _HOW_TO_READ.fullmatch(str(key))}
+    return what if len(what) < len(arguments) else None
 
 
 def sketch_input(value: object) -> Sketch | None:
     """Here ids and times count, since they say what to work on. Free text may be reworded."""
+    if type(value) is dict and len(value) <= MAX_ITEMS:
+        value = [value[key] for key in sorted(value, key=str)]
     if (values := _values(value, keys=False)) is None:
         return None
     tokens = _TOKEN.findall(text := _excerpt(" ".join(values)).lower())
-    facts = (*(each for each in values if " " not in each), *_EXACT.findall(text))
+    facts = (*(each.lower() for each in values if " " not in each), *_EXACT.findall(text))
     return Sketch(frozenset(map(hash, tokens)), hash(facts))
 
 
