@@ -13,11 +13,10 @@ Exact fingerprints are cheap. Sketches are dearer, so a run earns them with time
 
 from __future__ import annotations
 
-import re
 from enum import Enum, auto
 from typing import Any
 
-from stallwatch.model.lazy import lazy
+from stallwatch.model.lazy import Pattern, lazy
 from stallwatch.tracking.repeats import outcomes, sketches
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
 from stallwatch.tracking.repeats.outcomes import ERRORS, HANDS_OUT, READS, WRITES, Outcome
@@ -34,7 +33,7 @@ PER_SECOND, PER_SKETCH = 50_000, 100
 HEAD_START, MOST_SAVED = 0.015, 0.5  # seconds of earnings: the first buys two short sketches
 SPARE = 12  # sketches that it can have beyond that, when a loop is suspected
 
-_DRAFT_NUMBER = re.compile(r"(?i)\b(?:draft|revision|version) #?\d+\b")
+_DRAFT_NUMBER = Pattern(r"(?i)\b(?:draft|revision|version) #?\d+\b")
 
 
 class Verdict(Enum):

@@ -9,67 +9,67 @@ from __future__ import annotations
 import re
 from enum import Enum, auto
 
+from stallwatch.model.lazy import Pattern
 from stallwatch.tracking.repeats.sketches import SENTENCE_END, SHORT, WINDOW
 
 
-def _named(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])(?:{words})|(?<=[a-z])(?=(?-i:[A-Z]))(?:{words})", re.IGNORECASE)
+def _named(words: str) -> Pattern:
+    return Pattern(rf"(?i)(?<![a-z])(?:{words})|(?<=[a-z])(?=(?-i:[A-Z]))(?:{words})")
 
 
 WRITES = _named("create|add(?!r)|insert|upsert|update|save|write|edit|replace|patch|send")
 READS = _named("get|list|search|find|fetch|read|query|look|browse|check|status|poll")
 HANDS_OUT = _named("next|pop(?!u)|claim|dequeue|allocate|new(?!s)|uuid")
-WAITS = re.compile(r"wait|sleep|poll|status|progress", re.IGNORECASE)
-THINKS = re.compile(r"think|reflect", re.IGNORECASE)
+WAITS = Pattern(r"(?i)wait|sleep|poll|status|progress")
+THINKS = Pattern(r"(?i)think|reflect")
 
-_ERROR = re.compile(
-    r"""(?<!no\ )(?<!\b\d\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
+_ERROR = Pattern(
+    r"""(?x)(?<!no\ )(?<!\b\d\ )(?<!without\ )(?<!/)(?:error|exception|traceback|failure)\b(?!/)
         (?!\W{0,4}(?:null|none|false|0)\b | ["']?\s*[:=]\s*(?:""|''|\[\]|\{\}) | \n\n | \s*$)
         (?!(?:\ (?!not\b|cannot|never|already)[\w\#-]+){0,4}  # a receipt: "Error report 17 filed"
            \ (?:filed|logged|recorded|saved|created|updated|submitted|resolved|fixed|cleared)\b)
-        | ^\W*failed""",
-    re.VERBOSE,
+        | ^\W*failed"""
 )
-_NOTHING = re.compile(
+_NOTHING = Pattern(
     r"\b(?:no (?:\w+ )?(?:results?|match|such|data|hits|records|rows)|(?:not|nothing) found"
     r"|0 results|could ?n[o']t|cannot|can't|unable to|unknown|invalid|denied|forbidden"
     r"|do(?:es)? ?n[o']t \w+)|^\W*(?:\[\]|\{\})\W*$|(?:results|items|hits|matches|data)\W+\[\]"
 )
-_OF_AN_ITEM = re.compile(
+_OF_AN_ITEM = Pattern(
     r"\b(?:404|409|not ?found|no such|does ?n[o']t exist|already exists|exit (?:code|status):? 1$)"
 )
-_RATE_LIMIT = re.compile(
+_RATE_LIMIT = Pattern(
     r"\b429\b|rate.?limit|too many requests|overloaded|throttl|resource.?exhausted"
     r"|(?:again|retry) (?:later|(?:in|after) \d)"
 )
-_TRANSIENT = re.compile(r"\b50[234]\b|time(?:d )?out|connect|unavailable|temporar")
-_WAITING = re.compile(
+_TRANSIENT = Pattern(r"\b50[234]\b|time(?:d )?out|connect|unavailable|temporar")
+_WAITING = Pattern(
     r"\b(?:pending|running|queued|in.progress|processing|waiting|still|busy|not (?:yet|ready|done"
     r"|finished|complete)|no(?:thing)? new|(?:please|to) wait"
     r"|(?:done|ready|finished|completed?)\W+false)|\wcreating\b"
     r"|^\W*(?!\w*thing|missing|warning)\w+ing\W*$"
 )
-_UNDER_WAY = re.compile(
+_UNDER_WAY = Pattern(
     r"(?:status|state|phase)\W+(?:(?!missing|warning|failing)\w+ing|in.progress|queued|started"
     r"|submitted|scheduled|busy|not.(?:yet|ready))\b"
 )
-_COURTESY = re.compile(
+_COURTESY = Pattern(
     r"thank|welcome|pleasure|glad|happy|appreciate|bye|cheers|take care|have a|let me know"
     r"|feel free|reach out|any ?time|likewise|you too|good luck|all the best|great working"
 )
 
-_ENGLISH = re.compile(
+_ENGLISH = Pattern(
     r"\b(?:the[nm]?|is|are|be|been|has|can|not|of|to|and|if|with|from|for|at|by|about|until|it|my"
     r"|y?our|you|this|that|each|what|which|how|get|find|found|failed|invalid|please)\b"
 )
 # A letter that English lacks, or a common word or a word for waiting of a language that has few.
-_FOREIGN = re.compile(
+_FOREIGN = Pattern(
     r"[^\W\d\x00-\xbf]|\b(?:de[lr]?|l[ae]|e[lnm]|est[ae]|pas|sur|sin|sem|di|il|von|ist|wird|und"
     r"|nicht|niet|noch|nog|het|keine?|aucune?|bitte|c[ou]rso|bearbeitung|bezig|pendi?ente|ausstehend"
     r"|process?(?:ando|o)|esper\w+|aguard\w+|att(?:esa|ente)|warte\w+|wacht\w*)\b"
 )
-_WORD = re.compile(r"[^\W\d]{3}|[^\W\d\x00-\xbf]")
-_HAS_STATUS = re.compile(r"(?:stat[a-z]{1,2}|phase|estado|état|状态)\W?:")
+_WORD = Pattern(r"[^\W\d]{3}|[^\W\d\x00-\xbf]")
+_HAS_STATUS = Pattern(r"(?:stat[a-z]{1,2}|phase|estado|état|状态)\W?:")
 
 
 class Outcome(Enum):

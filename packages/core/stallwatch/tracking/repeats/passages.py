@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from stallwatch.model.lazy import Pattern
 
 TAIL = 6000  # so the longest passage that is noticed has 2,000 characters
 CHECK_EVERY = 64  # characters; up to eight times as many in a long text that doesn't repeat
@@ -11,8 +11,8 @@ MIN_SPAN = 200  # a short phrase has to fill this much: "very very very" is fine
 SHORT_LINE = 30
 
 # Tables, code, JSON, YAML and lists repeat themselves for good reasons.
-_NOT_PROSE = re.compile(r"""[|{}\[\]<>=;\t]|\S,\S|["']\s*[,:]\s*["'\d]|\n(?:  |[-*] |\w+: )|\w\(""")
-_LETTER = re.compile(r"[^\W\d_]")
+_NOT_PROSE = Pattern(r"""[|{}\[\]<>=;\t]|\S,\S|["']\s*[,:]\s*["'\d]|\n(?:  |[-*] |\w+: )|\w\(""")
+_LETTER = Pattern(r"[^\W\d_]")
 
 
 class Passages:

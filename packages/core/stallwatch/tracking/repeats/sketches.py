@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+from stallwatch.model.lazy import Pattern
 from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
 
 WINDOW = 6000  # characters that are read
@@ -19,45 +19,43 @@ ENDS = 160
 MAX_ITEMS = 60  # of one list or table
 MAX_VALUES = 1000
 
-SENTENCE_END = re.compile(r"[.!?]+(?:\s|$)|\n")
-_TOKEN = re.compile(r"(\w+(?:[-:.]\w+)*)")
-_ESCAPE = re.compile(r"\\(?:u([\da-fA-F]{4})|n)")
+SENTENCE_END = Pattern(r"[.!?]+(?:\s|$)|\n")
+_TOKEN = Pattern(r"(\w+(?:[-:.]\w+)*)")
+_ESCAPE = Pattern(r"\\(?:u([\da-fA-F]{4})|n)")
 _LEFT_OUT = "___"
 
-_TIME = re.compile(
-    r"""  [\d-]+t\d\d:[\d:.-]+z? | \d\d?:\d\d:[\d:.-]+z? | [\d.]+(?:ms|s)
+_TIME = Pattern(
+    r"""(?x)  [\d-]+t\d\d:[\d:.-]+z? | \d\d?:\d\d:[\d:.-]+z? | [\d.]+(?:ms|s)
         | 1\d{9}(?:\d{3}){0,3}(?:\.\d+)?      # Unix time
-        | \d+(?:\.\d+){3}:[3-6]\d{4}          # a client's port""",
-    re.VERBOSE,
+        | \d+(?:\.\d+){3}:[3-6]\d{4}          # a client's port"""
 )
 _REQUEST = "(?:req|resp|trace|span|corr|call|run|msg|query|search|session|log|error|pytest|tmp)"
 # Letters and digits by turns, a long number, or a request's. ORD-1042 and scan_7.pdf are names.
-_ID = re.compile(
+_ID = Pattern(
     rf"(?=.{{8}})(?:{_REQUEST}|.*?(?:\d[a-z]++\d|[a-z]\d++[a-z]|[a-z][-_]?\d{{7}}))"
     r"|(?=.*[a-f])[\da-f]{6,}$"
 )
-_OF_A_REQUEST = re.compile(
+_OF_A_REQUEST = Pattern(
     r"(?<![a-z])(?:req(?:uest)?|response|trace|span|correlation|ref(?:erence)?|etag)(?:id|(?![a-z]))"
 )
 # A number after one of these words, or before a unit of time, is no news either.
-_LABEL = re.compile(
+_LABEL = Pattern(
     rf"(?:.*[_-])?(?:{_REQUEST}[a-z]*[_-]?id|pid|ts|ms|seconds|took|attempt|retry|nonce)|ref|reference"
     r"|.*(?:time|timestamp|elapsed|latency|duration)(?:ms)?|.+_at"
 )
 _UNITS = frozenset({"ms", "s", "sec", "secs", "seconds", "milliseconds"})
 # Unless the time is a share of a whole, as in "10 s of 600 s" or "10 s von 600 s".
-_TIME_DONE = re.compile(
+_TIME_DONE = Pattern(
     r"(?<![\d:])(?:\d+ ?(?:s|secs?|seconds)|\d+:\d\d:\d\d)"
     r"(?= ?/ ?\d| (?:out )?of \d| \w+ \d+ ?s\b| left| rest| remain)"
 )
 # A grid or a progress bar: six numbers, symbols or very short words, or one thing three times.
-_DRAWING = re.compile(
-    r"""  (?: (?> \b\d+(?:[-:.]\d+)*\b | \b\w\w?\b | [^\w\s"',:{}\[\]] ) [\s"',:\[\]]*+ ){6,}
-        | \b([^\W_]\w*+)(?:\W++\1\b){2,}(?:\W++\w+)? | ([^\w\s.!?*`"'\])}])\2{2,}""",
-    re.VERBOSE,
+_DRAWING = Pattern(
+    r"""(?x)  (?: (?> \b\d+(?:[-:.]\d+)*\b | \b\w\w?\b | [^\w\s"',:{}\[\]] ) [\s"',:\[\]]*+ ){6,}
+        | \b([^\W_]\w*+)(?:\W++\1\b){2,}(?:\W++\w+)? | ([^\w\s.!?*`"'\])}])\2{2,}"""
 )
-_EXACT = re.compile(r"\b\d+|[*/%=<>^]| [-+] ")  # numbers and operators
-_HOW_TO_READ = re.compile(
+_EXACT = Pattern(r"\b\d+|[*/%=<>^]| [-+] ")  # numbers and operators
+_HOW_TO_READ = Pattern(
     r"(?i)(?:next_?)?(?:page(?:_?(?:token|num\w*))?|cursor)|offset|skip|limit|max_?results|top_?k"
     r"|timeout|reason(?:ing)?|thought|explanation"
 )
@@ -81,7 +79,7 @@ def text_of(value: object) -> str | None:
         # A key stays on its value's line, since it tells an id or a time from a count.
         value = "\n".join(values).replace(":\n", ": ")
     # As JSON writes it, a word with an accent would pass for an id.
-    return _ESCAPE.sub(lambda code: chr(int(code[1] or "a", 16)), _excerpt(value))
+    return str(_ESCAPE.sub(lambda code: chr(int(code[1] or "a", 16)), _excerpt(value)))
 
 
 def sketch_ends(text: str) -> frozenset[int]:
