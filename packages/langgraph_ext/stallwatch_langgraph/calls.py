@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult, Generation, LLMResult
 from langgraph.store.base.batch import AsyncBatchedBaseStore
@@ -111,7 +110,8 @@ class _ModelCall(Model):
         return step
 
     def add_note(self, note: str) -> None:
-        if isinstance(model := self.owner, BaseChatModel) and len(self.args) > 1:
+        # A chat model. Importing its class would cost a graph that has none 20 ms.
+        if hasattr(model := self.owner, "_generate_with_cache") and len(self.args) > 1:
             *earlier, last = model._convert_input(self.args[1]).to_messages()
             last = last.model_copy(update={"content": with_note(last.content, note)})
             self.args = model, [*earlier, last], *self.args[2:]
