@@ -280,6 +280,20 @@ def test_a_slow_look_is_not_taken_for_a_suspension(watch):
         assert dog.wait_for().kind == "stall"
 
 
+def test_a_slow_start_of_the_watchdog_is_not_held_against_its_first_run(simulate):
+    class Slow:
+        @hookimpl
+        def stallwatch_start(self):
+            dog.advance(60, tick=1)
+
+    dog = simulate(stall_after=10, plugins=[Slow()])
+    with dog.run("first"):
+        dog.advance(9)
+        assert dog.opened == []
+        dog.advance(2)
+        assert len(dog.opened) == 1
+
+
 def test_a_run_that_opens_during_close_is_reported(simulate):
     class Stopping:
         @hookimpl

@@ -7,9 +7,9 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents import middleware as built_in
 from langchain.agents.middleware import (
     ModelFallbackMiddleware,
-    ModelRetryMiddleware,
     ToolRetryMiddleware,
 )
 from langchain_core.callbacks import BaseCallbackHandler
@@ -308,9 +308,10 @@ def test_a_tool_node_that_handles_errors_keeps_the_note_and_not_the_alert(watch,
     assert (sent.content, mails) == ("sent", ["bob"])
 
 
+@pytest.mark.skipif(not hasattr(built_in, "ModelRetryMiddleware"), reason="a newer LangChain's")
 def test_middleware_that_answers_with_a_models_error_shows_the_user_no_alert(watch, model):
     model.play(Silence())
-    agent = create_agent(chat(model), middleware=[ModelRetryMiddleware(max_retries=0)])
+    agent = create_agent(chat(model), middleware=[built_in.ModelRetryMiddleware(max_retries=0)])
     state = agent.invoke(ASK, config(watch(stall_after=LIMIT, on_stall="recover")))
     assert state["messages"][-1].content.endswith("did not answer in time and was stopped.")
 
