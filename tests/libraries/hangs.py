@@ -21,6 +21,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextvars import Context
 
 import psutil
 
@@ -236,7 +237,7 @@ def urllib_get():
 
 def unobserved(call):
     """On a thread that is in no step, where only the stack tells of a request."""
-    return ThreadPoolExecutor(1).submit(call).result()
+    return ThreadPoolExecutor(1).submit(Context().run, call).result()
 
 
 @case

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import concurrent.futures
 import gc
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from contextvars import Context
-from functools import partial
+from functools import partial, wraps
 from types import FrameType
 from typing import Any, NamedTuple
 
 from stallwatch.cpython.frames import function_of
+from stallwatch.cpython.patches import replaced
 from stallwatch.cpython.variables import MISSING, attribute, is_a, local
 from stallwatch.cpython.workers import all_threads
+from stallwatch.model.guard import fault
 
 POOL_JOB = "concurrent.futures.thread._WorkItem.run"
 _WORKER = "concurrent.futures.thread._worker"
 _ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread."
+_INTERPRETERS = "concurrent.futures.interpreter"
 _WORKER_CONTEXT = "concurrent.futures.thread.WorkerContext.run"  # calls the job from 3.14 on
 
 
@@ -29,10 +36,28 @@ class PoolJob(NamedTuple):
     def context(self) -> Context | None:
         """The context that `to_thread` and its like run the job in."""
         function = attribute(self.item, "fn")
-        function = self.item.task[0] if function is MISSING else function
-        function = function.func if type(function) is partial else function
-        held = gc.get_referents(function)
-        return next((each for each in held if type(each) is Context), None)
+        return context_of(self.item.task[0] if function is MISSING else function)
+
+
+def context_of(function: object) -> Context | None:
+    held = gc.get_referents(function.func if type(function) is partial else function)
+    return next((each for each in held if type(each) is Context), None)
+
+
+def wrapping_jobs(wrap: Callable[[Any, FrameType], Any]) -> AbstractContextManager[None]:
+    """Thread pools run `wrap(function, frame)` in place of a function that `frame` submits."""
+    original: Any = ThreadPoolExecutor.submit
+
+    @wraps(original)
+    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self).__module__ != _INTERPRETERS:  # which pickles its jobs
+            try:
+                fn = wrap(fn, sys._getframe(1))
+            except Exception as error:
+                fault("following a pool's job", error)
+        return original(self, fn, *args, **kwargs)
+
+    return replaced(ThreadPoolExecutor, "submit", submit)
 
 
 def job_on(thread: int, frames: list[FrameType]) -> PoolJob | None:

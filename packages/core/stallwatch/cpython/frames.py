@@ -229,6 +229,16 @@ def _is_never_users(file: str, module: str) -> bool:
     return _is_installed(file) and _is_no_application(package)
 
 
+def is_called_by_user(frame: FrameType | None) -> bool:
+    """Whether the user's code has made a call itself, and no library on its behalf."""
+    while frame is not None:
+        note_application([frame])
+        if is_users(frame) or is_third_party(frame):
+            return is_users(frame)
+        frame = frame.f_back
+    return False
+
+
 def calling_line() -> str | None:
     """The user's line that has led to this call."""
     return innermost_own_line(sys._getframe(1))

@@ -37,7 +37,8 @@ class Inside(NamedTuple):
 def library_around(frames: list[FrameType], call: str | None, table: Iterable[Library]) -> Inside:
     """`call` is the C function that the last frame is in."""
     tail = library_tail(frames)
-    entries = [next(run) for _, run in groupby(filter(_is_library, tail), package_of)]
+    runs = groupby(filter(_is_library, tail), package_of)
+    entries = [min(run, key=_is_closure) for _, run in runs]  # a decorator's name says nothing
     others = [frame for frame in entries if not is_framework(package_of(frame))]
     named = others[:1] or entries[-1:]
     function = _name_of(named[0]) if named else None
@@ -71,6 +72,10 @@ def library_around(frames: list[FrameType], call: str | None, table: Iterable[Li
 
 def _is_library(frame: FrameType) -> bool:
     return is_third_party(frame) or package_of(frame) in _STANDARD_CLIENTS
+
+
+def _is_closure(frame: FrameType) -> bool:
+    return "<locals>" in frame.f_code.co_qualname
 
 
 def _name_of(frame: FrameType) -> str:

@@ -190,6 +190,8 @@ def _as_it_is(wait: Wait) -> _Parts:
     elif block.reason is Reason.CALL:
         what += f" to {block.call}"
     in_framework = wait.inside.function and not block.on and block.reason not in _PLAIN
+    if in_framework and block.kind in ("queue", "event", "future"):  # which is not the user's
+        advice = (f"find out what {wait.inside.function} waits for", "")
     timeout = _outer_timeout(block) if in_framework else block.timeout
     return _Parts(what, timeout, *advice, block.reason.value, block.peer, block.kind)
 

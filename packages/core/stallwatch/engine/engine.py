@@ -31,12 +31,19 @@ from stallwatch.model.settings import Settings
 from stallwatch.recovery import effects, keeping, preparing
 from stallwatch.recovery.names import UnmatchedNames
 from stallwatch.stacks import deaths, starters
+from stallwatch.tracking import pool_jobs
 from stallwatch.tracking.steps import Run, Step, current
 from stallwatch.tracking.stoppable import Job
 
 SETTLE = 0.5  # how soon after a step opens or closes its run gets a look
 STOP_SHARE = 0.2  # of the time that `close` has, the part that a flush must leave to the stop hooks
-_ALWAYS = (deaths.recording, starters.recording, abandoning.log_filter, interrupts.monitoring_tool)
+_ALWAYS = (
+    deaths.recording,
+    starters.recording,
+    pool_jobs.following,
+    abandoning.log_filter,
+    interrupts.monitoring_tool,
+)
 
 
 class Engine:

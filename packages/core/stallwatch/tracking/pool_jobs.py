@@ -1,0 +1,36 @@
+"""A job that the user's code gives to a thread pool is part of the step that gives it.
+
+A pool passes no context on, so a step whose calls all run in one would look stuck however many of
+them finish. Only the step is passed on, and none of the program's own context variables. A
+library's jobs and plain threads are left alone, since they may serve other runs for good.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from stallwatch.cpython.executors import context_of, wrapping_jobs
+from stallwatch.cpython.frames import is_called_by_user
+from stallwatch.cpython.patches import Patch
+from stallwatch.tracking.steps import CURRENT, Step, current
+
+
+def _with_step(job: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:
+    # What a step hands on while it is being stopped is clean-up, which must not be refused.
+    if (step := current()) is None or step.stopping or context_of(job) is not None:
+        return job
+    return partial(_run_in, step, job) if is_called_by_user(caller) else job
+
+
+def _run_in(step: Step, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = CURRENT.set(step)
+    try:
+        return job(*args, **kwargs)
+    finally:
+        CURRENT.reset(token)
+
+
+following = Patch(lambda: wrapping_jobs(_with_step))
