@@ -254,7 +254,7 @@ def test_the_launcher_needs_no_line(tmp_path):
         with ModelServer(lambda request: silence) as model:
             asyncio.run(agent(model).run("swordfish"))
     """
-    launcher = ["-m", "stallwatch", "run", "--stall-after", "3", "--on-stall", "abort"]
+    launcher = ["-m", "stallwatch", "run", "--budgets", '{"kind:model": 3}', "--on-stall", "abort"]
     done = run_program(tmp_path, program, before=launcher)
     assert done.incidents[0]["culprits"][0]["path"] == ["clerk", "gpt-4o-mini"]
     assert "swordfish" not in str(done.incidents)

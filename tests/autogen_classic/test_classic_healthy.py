@@ -177,7 +177,7 @@ def test_the_launcher_needs_no_line(tmp_path):
         user, clerk = replying("user", str), replying("clerk", lambda _: threading.Event().wait())
         user.initiate_chat(clerk, message="swordfish")
     """
-    launcher = ["-m", "stallwatch", "run", "--stall-after", "1", "--on-stall", "abort"]
+    launcher = ["-m", "stallwatch", "run", "--budgets", '{"clerk": 1}', "--on-stall", "abort"]
     done = run_program(tmp_path, program, before=launcher)
     assert done.incidents[0]["culprits"][0]["path"] == ["chat", "clerk"]
     assert "swordfish" not in str(done.incidents)

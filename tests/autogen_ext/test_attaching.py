@@ -75,7 +75,8 @@ async def test_one_team_in_two_watch_calls_is_watched_once(watch):
 
 UNEDITED = """
     import stallwatch
-    watchdog = stallwatch.install(stallwatch.Watchdog(stall_after=0.5, on_stall="abort"))
+    budgets = {{"quote": 0.5, "clerk": 0.5}}
+    watchdog = stallwatch.install(stallwatch.Watchdog(budgets=budgets, on_stall="abort"))
 
     import sys
     import {first}
@@ -136,6 +137,7 @@ WITHOUT_SEAMS = """
     from autogen_core import DefaultInterventionHandler
 
     import stallwatch
+    from stallwatch.adapter import table
     from stallwatch_autogen import StallwatchIntervention, watch
     from stallwatch_autogen.agentchat import adapter as seams
     from support.teams import *
@@ -170,7 +172,9 @@ WITHOUT_SEAMS = """
         get, read = seams.get, seams.read
         seams.get = lambda place, why: get(place + "_gone" * (place == gone), why)
         lost = gone.rpartition(".")[2]
-        seams.read = lambda owner, name, why: read(owner, name + "_gone" * (name == lost), why)
+        hidden = lambda name: name + "_gone" * (name == lost)
+        seams.read = lambda owner, name, why: read(owner, hidden(name), why)
+        table.getattr = lambda owner, name, *default: getattr(owner, hidden(name), *default)
 
     for gone in sys.argv[1:]:  # wrappers go in once in a process
         if os.fork() == 0:

@@ -57,7 +57,7 @@ def test_ask():
 
 
 @contextmanager
-def launched(folder, command, env=(), **options):
+def launched(folder, command, env=(), limit='--budgets={"fetch": 1}', **options):
     """Yields a function that waits for the first incident."""
     log = folder / "incidents.jsonl"
     variables = {
@@ -69,7 +69,7 @@ def launched(folder, command, env=(), **options):
     words = [
         BIN / "stallwatch",
         "run",
-        "--stall-after=1",
+        limit,
         f"--incident-log={log}",
         *command.split(),
     ]
@@ -134,7 +134,7 @@ def test_a_scaffolded_crew_whose_model_hangs_is_reported(tmp_path, model):
     (project / "uv.lock").touch()
     (project / "uv").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
     (project / "uv").chmod(0o755)
-    with launched(project, "crewai run", env) as first:
+    with launched(project, "crewai run", env, "--stall-after=1") as first:
         incident = first()
     assert incident["kind"] == "stall"
     assert incident["culprits"][0]["where"] is None  # the project has no Python file

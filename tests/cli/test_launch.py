@@ -80,7 +80,7 @@ def other_python(tmp_path_factory):
     ids=["launcher", "variable"],
 )
 def test_a_hang_in_a_process_below_is_caught(tmp_path, before, env):
-    env = {"STALLWATCH_STALL_AFTER": "0.5", "STALLWATCH_ON_STALL": "abort", **env}
+    env = {"STALLWATCH_BUDGETS": '{"fetch": 0.5}', "STALLWATCH_ON_STALL": "abort", **env}
     done = run_program(tmp_path, GRAPH, before=before, env=env)
     assert done.returncode == 1
     assert done.incidents[0]["culprits"][0]["where"] == line_with("stuck", tmp_path / "app.py")

@@ -133,7 +133,7 @@ def test_a_graph_is_watched_once_with_or_without_the_line(tmp_path):
         from stallwatch_langgraph import StallwatchCallback
         attempt({"callbacks": [StallwatchCallback()]})
     """
-    flags = (SCRIPT, "run", "--stall-after", "0.5", "--on-stall", "abort")
+    flags = (SCRIPT, "run", "--budgets", '{"fetch": 0.5}', "--on-stall", "abort")
     done = run_program(tmp_path, source, before=flags)
     assert done.stdout == "stopped\n" * 2
     culprits = [c for i in done.incidents if i["status"] == "open" for c in i["culprits"]]

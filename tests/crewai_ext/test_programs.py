@@ -62,6 +62,7 @@ def test_the_result_is_the_same_without_each_seam(tmp_path):
         from crewai.flow import Flow, and_, listen, start
         from crewai_ext.crews import agent_of, clerk, crew_of, saying, task_of
         from stallwatch import Watchdog
+        from stallwatch.adapter import table
         from stallwatch_crewai import seams, watch
 
         class Job(Flow):
@@ -92,7 +93,9 @@ def test_the_result_is_the_same_without_each_seam(tmp_path):
             global watchdog
             get, read, said = seams.get, seams.read, []
             seams.get = lambda place, why: get(place + "_gone" * (place == gone), why)
-            seams.read = lambda of, name, why: read(of, name + "_gone" * gone.endswith(name), why)
+            hidden = lambda name: name + "_gone" * gone.endswith(f".{name}")
+            seams.read = lambda of, name, why: read(of, hidden(name), why)
+            table.getattr = lambda of, name, *default: getattr(of, hidden(name), *default)
             logging.getLogger("stallwatch").addFilter(lambda record: said.append(record))
             watchdog = Watchdog(on_stall="retry")
             result = watch(Job(), watchdog).kickoff()

@@ -348,7 +348,9 @@ def test_a_branch_or_tool_that_cannot_be_interrupted_is_retried_beside_it(tmp_pa
         print(sorted(m.content for m in {call}["messages"]), sorted(calls))
     """
     done = run_program(
-        tmp_path, source, env={"STALLWATCH_STALL_AFTER": "1", "STALLWATCH_ON_STALL": "retry"}
+        tmp_path,
+        source,
+        env={"STALLWATCH_BUDGETS": '{"node": 1, "once": 1}', "STALLWATCH_ON_STALL": "retry"},
     )
     assert (
         done.stdout == "['', 'fine', 'node', 'tool'] ['fine', 'node', 'node', 'tool', 'tool']\n"
@@ -395,7 +397,7 @@ def test_a_node_whose_router_hangs_is_not_run_again(watch):
 def test_a_graph_inside_the_users_own_run_needs_no_line_and_no_import(tmp_path):
     source = """
         import stallwatch, threading
-        watchdog = stallwatch.Watchdog(stall_after=1, on_stall="abort")
+        watchdog = stallwatch.Watchdog(budgets={"checkpoint write": 1}, on_stall="abort")
         from langgraph.checkpoint.memory import InMemorySaver
         from langgraph.graph import START, MessagesState, StateGraph
         class Stuck(InMemorySaver):

@@ -157,9 +157,14 @@ class Engine:
         self.runs[run] = None
         if not self._has_run:
             self._has_run = True
+            # Starting is not the run's time. A stop meanwhile would find no thread to stop.
+            began, run.due = self.clock(), inf
             self.start()
             with setting_up():
                 self.plugins.call("stallwatch_first_run")
+            now = self.clock()
+            run.discount(now - began, now)
+            run.look_by(now + self.settle)
         if scheduler.note_run():
             preparing.prepare(self)
 
