@@ -294,6 +294,13 @@ def test_a_slow_start_of_the_watchdog_is_not_held_against_its_first_run(simulate
         assert len(dog.opened) == 1
 
 
+def test_a_flush_with_nothing_to_report_asks_no_detector(simulate):
+    asked = []
+    plugin = type("Asked", (), {"stallwatch_detect": hookimpl(lambda self: asked.append(1))})
+    with (dog := simulate(plugins=[plugin()])).run("job"):
+        assert (dog.flush(), asked) == (True, [])
+
+
 def test_a_run_that_opens_during_close_is_reported(simulate):
     class Stopping:
         @hookimpl

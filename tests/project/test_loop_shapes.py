@@ -66,6 +66,9 @@ class Stage:
 
         self.server.script = answer
 
+    def new_id(self):
+        return uuid.UUID(int=self.dice.getrandbits(128), version=4)
+
     def any_of(self, *choices):
         return (self.dice.choice(choices) for _ in itertools.count())
 
@@ -332,7 +335,7 @@ def a_grader_with_structured_output_fails_the_same_draft(stage):
 def an_agent_sends_one_mail_again_and_again(stage):
     def send_email(to: str, text: str) -> dict:
         """Send."""
-        return {"id": str(uuid.uuid4())}
+        return {"id": str(stage.new_id())}
 
     stage.script(main=forever(Call("send_email", to="ann", text="Your order is on its way.")))
     stage.agent(send_email)
@@ -408,10 +411,10 @@ def an_mcp_server_gives_pages_of_records_that_differ_only_in_ids(stage):
     cursors = ["start"]
 
     def list_events(cursor: str) -> dict:
-        cursors.append(uuid.uuid4().hex)
+        cursors.append(stage.new_id().hex)
         event = {"type": "page_view", "source": "web", "country": "EE", "plan": "free"}
         return {
-            "events": [{"id": str(uuid.uuid4()), **event} for _ in range(3)],
+            "events": [{"id": str(stage.new_id()), **event} for _ in range(3)],
             "next": cursors[-1],
         }
 
@@ -491,7 +494,7 @@ def a_graph_gives_many_documents_one_rating(stage):
 def an_agent_starts_a_dozen_sandboxes(stage):
     def start_sandbox() -> dict:
         """Start."""
-        return {"sandbox_id": str(uuid.uuid4()), "ready": True}
+        return {"sandbox_id": str(stage.new_id()), "ready": True}
 
     stage.script(main=[Call("start_sandbox")] * 12)
     stage.agent(start_sandbox)

@@ -1,9 +1,15 @@
 """A seeded slice of benchmarks/soak.py, and the same programs with stallwatch itself failing."""
 
+from functools import partial
+
 import pytest
 
 from stallwatch import hookimpl
-from support.soak import PROGRAMS, play, soak, unwatched
+from support import soak as programs
+from support.idle_time import WatchedWithoutCrowding
+from support.soak import PROGRAMS, play, unwatched
+
+soak = partial(programs.soak, kind=WatchedWithoutCrowding)
 
 
 def test_healthy_runs_side_by_side_give_their_results_and_no_incident():

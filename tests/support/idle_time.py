@@ -65,6 +65,21 @@ class WatchedOnceQuiet(Watched):
         self.look_now(now, *args, **kwargs)
 
 
+class WatchedWithoutCrowding(Watched):
+    """For a program that is never quiet. Its waits for a processor are lost time."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.looked = time.monotonic(), time.process_time()
+        self.look_now, self.engine.look = self.engine.look, self.look_fairly
+
+    def look_fairly(self, now):
+        (then, spent), self.looked = self.looked, (now, time.process_time())
+        if is_busy(os.getpid()):
+            self.engine.discount(max(now - then - (self.looked[1] - spent), 0), now)
+        self.look_now(now)
+
+
 class WatchedWhileIdle(Watched):
     """Its clock stands still while the program is busy, and runs fast once all is blocked."""
 

@@ -32,8 +32,7 @@ import stallwatch_autogen
 import stallwatch_crewai
 from stallwatch import StallError
 from stallwatch.adapter import current
-from support import graphs
-from support.idle_time import WatchedOnceQuiet
+from support import Watched, graphs
 
 SHAPES, NOTE = 1000, "[stallwatch]"
 CONTENDED = threading.Lock()
@@ -311,14 +310,16 @@ def is_right(result, job, healthy_result, policy):
     return isinstance(result, StallError) and len(set(effects)) == len(effects)
 
 
-def soak(healthy, hangs, *, seed, stall_after, threads, on_stall="recover", **options):
+def soak(
+    healthy, hangs, *, seed, stall_after, threads, on_stall="recover", kind=Watched, **options
+):
     """Returns what went wrong, as lines."""
     dice = random.Random(seed)
     plan = [(dice.randrange(SHAPES), number < hangs) for number in range(healthy + hangs)]
     dice.shuffle(plan)
     expected = {shape: unwatched(shape) for shape, _ in plan}
     with (
-        WatchedOnceQuiet(stall_after=stall_after, on_stall=on_stall, **options) as watchdog,
+        kind(stall_after=stall_after, on_stall=on_stall, **options) as watchdog,
         ThreadPoolExecutor(threads) as pool,
     ):
         jobs = [pool.submit(play, shape, watchdog, hang) for shape, hang in plan]

@@ -253,7 +253,8 @@ class Engine:
             if alone:
                 scene = self._closing_scene()
                 runs = [run for run in list(self.runs) if run.may_have_findings]
-                self._detection.look_at(scene, runs, self.cases.take, scene.closed)
+                if runs or scene.closed:  # a plugin's detector may block, and this is the caller
+                    self._detection.look_at(scene, runs, self.cases.take, scene.closed)
                 self.cases.plan(scene)
                 self.cases.resolve(scene.now)
         return self._delivery.flush(deadline)
