@@ -153,6 +153,30 @@ def test_reading_frames_that_come_and_go_never_crashes(tmp_path):
     assert (done.returncode, done.stdout) == (0, "True\n")
 
 
+@pytest.mark.parametrize("read", ["stack_of(top_frames()[thread.ident])", "stopped_in_debugger()"])
+def test_a_finaliser_can_not_let_a_thread_leave_the_frame_that_is_being_read(tmp_path, read):
+    source = f"""
+        import bdb, gc, linecache, sys, threading
+        from stallwatch.cpython.frames import stack_of, stopped_in_debugger, top_frames
+        arrived, go_on = threading.Event(), threading.Event()
+        def descend(depth):
+            return descend(depth - 1) if depth else arrived.set() or go_on.wait()
+        def finalise(phase, _):
+            frame = sys._getframe(1)
+            if "f_back" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+                go_on.set()
+                thread.join()
+        (thread := threading.Thread(target=descend, args=[900], daemon=True)).start()
+        arrived.wait()
+        gc.callbacks.append(finalise)
+        gc.set_threshold(1)
+        {read}
+        gc.callbacks.clear()
+    """
+    done = run_program(tmp_path, source, env={"PYTHONMALLOC": "debug"})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_everything_can_be_read_on_this_python():
     assert set(self_test().values()) == {True}
 

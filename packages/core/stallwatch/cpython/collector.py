@@ -25,8 +25,11 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a call of `sys._current_frames`, which holds the lock that threads need to start and
-    end. Before 3.12 the collector can run in there, and a finaliser can then freeze the process."""
+    """For reading other threads' frames, amid which the collector can run before 3.12.
+
+    `sys._current_frames` holds the lock that threads need to start and end, so a finaliser can
+    freeze the process. And in `f_back` one can let the thread free the frame, which is a crash.
+    """
     if sys.version_info >= (3, 12):
         yield
         return

@@ -32,12 +32,21 @@ def top_frames() -> dict[int, FrameType]:
     return tops
 
 
-def stack_of(top: FrameType | None) -> list[FrameType]:
-    """Outermost first."""
-    frames = []
-    while top is not None:
-        frames.append(top)
-        top = top.f_back
+def stack_of(top: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
+    """Outermost first. The only safe way down another thread's stack."""
+    frames: list[FrameType] = []
+    with collector_paused():
+        while top is not None and len(frames) < most:
+            frames.append(top)
+            top = top.f_back
+    return frames[::-1]
+
+
+def own_stack() -> list[FrameType]:
+    """The caller's, outermost first. It takes no lock, so a step may ask for it."""
+    frames = [sys._getframe(1)]
+    while (outer := frames[-1].f_back) is not None:
+        frames.append(outer)
     return frames[::-1]
 
 
@@ -254,14 +263,9 @@ def stopped_in_debugger() -> bool:
     """Whether pdb, one of its kin or an IDE's debugger is holding a thread at a breakpoint."""
     if not any(name in sys.modules for name in _DEBUGGERS):
         return False
-    for top in top_frames().values():
-        frame: FrameType | None = top
-        for _ in range(24):
-            if frame is None:
-                break
-            if frame.f_code.co_name in _DEBUGGER_STOPS and any(
-                name in module_of(frame) for name in ("pdb", "pudb", "pydevd", "debugger")
-            ):
-                return True
-            frame = frame.f_back
-    return False
+    return any(
+        frame.f_code.co_name in _DEBUGGER_STOPS
+        and any(name in module_of(frame) for name in ("pdb", "pudb", "pydevd", "debugger"))
+        for top in top_frames().values()
+        for frame in stack_of(top, 24)
+    )

@@ -14,7 +14,6 @@ hang may undo that effect, as a rollback does, so such a step is not retried.
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from contextlib import suppress
 from copy import deepcopy
@@ -24,7 +23,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.cpython.coroutines import coroutines_of, frames_of
-from stallwatch.cpython.frames import stack_of
+from stallwatch.cpython.frames import own_stack
 from stallwatch.cpython.safe_points import Block, blocks_open_in
 from stallwatch.recovery.finished import Kept
 from stallwatch.recovery.stops import state_of
@@ -102,7 +101,7 @@ def _blocks_around(step: Step) -> set[Block]:
     """Up to the step around it, which may be waiting in another task."""
     task = step.parent and step.parent.task
     waiting = frames_of(coroutines_of(task)) if task and task is not step.task else []
-    stacks = (reversed(each) for each in (stack_of(sys._getframe()), waiting))
+    stacks = (reversed(each) for each in (own_stack(), waiting))
     return blocks_open_in(frame for each in stacks for frame in takewhile(_is_inside, each))
 
 

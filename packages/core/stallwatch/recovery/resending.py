@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from stallwatch.cpython.frames import stack_of
+from stallwatch.cpython.frames import own_stack
 from stallwatch.cpython.patches import Patch
 from stallwatch.cpython.sleep import checking_async_sleep
 from stallwatch.cpython.sockets import checking_sockets
@@ -44,7 +44,7 @@ def allow(interrupts: Interrupts) -> None:
 def check(sends: bool = False) -> None:
     # On an event loop a failed send would close a transport, which other tasks may be using.
     if _stopped and sys.exception() is None and not (sends and asyncio._get_running_loop()):
-        frames = stack_of(sys._getframe())
+        frames = own_stack()
         for interrupts, frame in list(_stopped.items()):
             # The HTTP layer refuses requests itself, and spares a connection that others share.
             is_refused = interrupts.applies and not (sends and interrupts.in_request)
