@@ -1,4 +1,5 @@
 import pytest
+from crewai.events import crewai_event_bus
 
 from support.idle_time import watch  # noqa: F401
 
@@ -13,6 +14,12 @@ def the_sdk_is_loaded():
 def crewai_keeps_its_files_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CREWAI_STORAGE_DIR", str(tmp_path / "crewai"))
     monkeypatch.setenv("ANONYMIZED_TELEMETRY", "false")  # ChromaDB's, in the first releases
+
+
+@pytest.fixture(autouse=True)
+def crewai_forgets_earlier_agents():
+    """It keeps those that ran outside a kickoff, and would put them in the next checkpoint."""
+    crewai_event_bus.reset_runtime_state()
 
 
 def pytest_itemcollected(item):
