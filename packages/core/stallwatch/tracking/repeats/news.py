@@ -19,7 +19,7 @@ from typing import Any
 from stallwatch.model.lazy import Pattern, lazy
 from stallwatch.tracking.repeats import outcomes, sketches
 from stallwatch.tracking.repeats.fingerprints import fingerprint, unique
-from stallwatch.tracking.repeats.outcomes import ERRORS, HANDS_OUT, READS, WRITES, Outcome
+from stallwatch.tracking.repeats.outcomes import CHECKS, ERRORS, HANDS_OUT, READS, WRITES, Outcome
 from stallwatch.tracking.repeats.sketches import SHORT, WINDOW, Sketch
 
 MAX_FINGERPRINTS = 2048  # a memory that is full starts again
@@ -119,7 +119,8 @@ class Lap:
         """Whether a new id is what the call is for. A model that has something written again, with
         the same arguments, is only making duplicates."""
         has_arguments = self.asked and (self.input_sketch is None or self.input_sketch.words)
-        makes = HANDS_OUT.search(self.name) or not (has_arguments or READS.search(self.name))
+        only_looks = READS.search(self.name) or CHECKS.search(self.name)
+        makes = HANDS_OUT.search(self.name) or not (has_arguments or only_looks)
         return bool(makes) and not self.reply and self.outcome not in (*ERRORS, Outcome.NOTHING)
 
 
@@ -168,8 +169,10 @@ class Memory(set[int]):
             return NEWS
         if not (same_result or self._knows_result(lap, same_call, allowance, suspect)):
             return NEWS
-        if next_page:  # records that differ only in their ids or times are another page
-            is_same = same_result or lap.result_sketch.ids <= IDS_OF_A_PAGE
+        if next_page:  # it is another one if it names its input, or has records with other ids
+            is_same = same_result or not (
+                lap.result_sketch.echoes or lap.result_sketch.ids > IDS_OF_A_PAGE
+            )
             return REPEAT if is_same and len(lap.ends) > FEW_WORDS else NEWS
         if lap.outcome not in ERRORS:
             has_failed = hash((lap.call, "failed")) in self

@@ -18,7 +18,8 @@ def _named(words: str) -> Pattern:
 
 
 WRITES = _named("create|add(?!r)|insert|upsert|update|save|write|edit|replace|patch|send")
-READS = _named("get|list|search|find|fetch|read|query|look|browse|check|status|poll")
+READS = _named("get|list|search|find|fetch|read|query|look|browse")
+CHECKS = _named("check|status|poll")
 HANDS_OUT = _named("next|pop(?!u)|claim|dequeue|allocate|new(?!s)|uuid")
 WAITS = Pattern(r"(?i)wait|sleep|poll|status|progress")
 THINKS = Pattern(r"(?i)think|reflect")
