@@ -4,15 +4,21 @@ import asyncio
 import queue
 import threading
 import weakref
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
 
 import pytest
 
 from stallwatch import Recover, StallError, watched
 from stallwatch.recovery.keeping import MAX_SIZE
+from support import PATIENCE
 
 LIMIT = 0.5
 
@@ -141,6 +147,40 @@ async def test_a_call_is_not_kept_if_the_clean_up_around_it_may_undo_it(dog, ins
     assert booked == ([] if inside else [-30, 30])
 
 
+@pytest.mark.parametrize("way", ["in a step", "in a pool"])
+def test_that_holds_however_far_inside_the_block_the_call_is_made(dog, way):
+    booked, tries = [], []
+    debit = watched(lambda: booked.append(-30))
+
+    def transfer():
+        try:
+            run.step("pay").call(debit) if way == "in a step" else pool.submit(debit).result()
+            tries.append(1)
+            if len(tries) == 1:
+                hang()
+        except Exception:
+            booked.clear()
+            raise
+        booked.append(30)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(StallError), dog.run("r") as run:
+        run.step("transfer").call(transfer)
+    assert booked == []
+
+
+def test_a_step_is_not_retried_while_a_job_of_its_own_is_queued(dog):
+    sent, free = [], threading.Event()
+    mail = watched(sent.append, watchdog=dog)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(free.wait)
+        try:
+            with pytest.raises(StallError):
+                attempts(dog, *[lambda: pool.submit(mail, "a")] * 2)
+        finally:
+            free.set()
+    assert sent == ["a"]
+
+
 def test_keeping_lets_no_argument_or_result_live_longer(watch):
     tool = watched(lambda given: Receipt([given]))
 
@@ -151,6 +191,39 @@ def test_keeping_lets_no_argument_or_result_live_longer(watch):
         return [each() for each in seen]
 
     assert attempts(watch(on_stall="retry"), work) == [None, None]
+
+
+def test_keeping_runs_none_of_the_programs_code(simulate):
+    ran = []
+
+    class Lazy:
+        __class__ = property(lambda self: ran.append("evaluated") or int)
+
+    class Saved(dict):
+        def __setitem__(self, key, value):
+            ran.append("saved")
+
+    @dataclass
+    class Pooled:
+        def __new__(cls):
+            ran.append("made")
+            return object.__new__(cls)
+
+    tool = watched(lambda given: None)
+    for given in (Lazy(), Saved(a=1), object.__new__(Pooled)):
+        attempts(simulate(on_stall="retry"), lambda given=given: tool(given))
+    assert ran == []
+
+
+def test_the_standard_librarys_values_are_plain_data(dog):
+    @dataclass(frozen=True, slots=True)
+    class Price:
+        amount: Decimal
+
+    row = namedtuple("Row", "day id")(date(2020, 1, 1), UUID(int=1))
+    left = [value := (Price(Decimal(1)), row, Counter("aab"), Path("a"), {1})]
+    tool = watched(lambda: left.pop())
+    assert attempts(dog, tool, tool) == value
 
 
 async def test_calls_that_ran_side_by_side_are_kept(dog):
@@ -212,3 +285,20 @@ def test_a_caller_that_starts_over_after_the_timeout_repeats_no_call(watch):
             except TimeoutError as error:
                 errors.append("not made" in str(error))
     assert (mailer.sent, charges, errors) == (["a", "b"], [1], [False, True, True])
+
+
+def test_a_step_beside_that_caller_may_repeat_its_own_calls(watch):
+    mail = (mailer := Mailer()).mail
+
+    def beside():
+        with run.step("beside"):
+            mail("a")
+
+    with watch(stall_after=LIMIT, on_stall="recover").run("r") as run:
+        beside()
+        with run.step("caller"):
+            with pytest.raises(TimeoutError):
+                watched(hang)()
+            (thread := threading.Thread(target=beside)).start()
+            thread.join(PATIENCE)
+    assert mailer.sent == ["a", "a"]

@@ -4,11 +4,12 @@ import asyncio
 import concurrent.futures
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
 
-from stallwatch import watched
+from stallwatch import StallError, watched
 from stallwatch.tracking.steps import current
 from support import PATIENCE
 
@@ -57,6 +58,26 @@ def test_a_job_gets_none_of_the_programs_context_and_leaves_its_thread_as_it_was
             thread.start()
             thread.join(PATIENCE)
         assert outside == [None]
+
+
+@pytest.mark.parametrize("queued", [False, True], ids=["running", "queued"])
+def test_a_job_that_outlives_an_aborted_run_goes_on_serving_others(simulate, queued):
+    watchdog, aborted = simulate(stall_after=10, on_stall="abort"), threading.Event()
+    handle = watched(abs, watchdog=watchdog)
+
+    def serve():
+        aborted.wait(PATIENCE)
+        return handle(-1)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(aborted.wait, PATIENCE if queued else 0)
+        with suppress(StallError), watchdog.run("first") as run, run.step("start") as step:
+            job = pool.submit(serve)
+            watchdog.advance(11)
+            step.heartbeat()
+        assert step.stopped
+        aborted.set()
+        assert job.result(PATIENCE) == 1
 
 
 def test_a_librarys_job_stays_outside(simulate):

@@ -35,8 +35,11 @@ class PoolJob(NamedTuple):
     @property
     def context(self) -> Context | None:
         """The context that `to_thread` and its like run the job in."""
-        function = attribute(self.item, "fn")
-        return context_of(self.item.task[0] if function is MISSING else function)
+        return context_of(_function_of(self.item))
+
+
+def _function_of(item: Any) -> Any:
+    return item.task[0] if (function := attribute(item, "fn")) is MISSING else function
 
 
 def context_of(function: object) -> Context | None:
@@ -84,9 +87,21 @@ def size_of(pool: Any) -> int:
 
 def queued_in(pool: Any) -> list[Any]:
     """The futures of the jobs that no thread has started."""
-    held = gc.get_referents(pool._work_queue)  # its items, or before 3.13 a list of them
+    return [item.future for item in _items_in(pool._work_queue)]
+
+
+def queued_functions() -> list[Any]:
+    """What the thread pools of the process have yet to run."""
+    threads = concurrent.futures.thread._threads_queues  # type: ignore[attr-defined,unused-ignore]
+    queues = set(attribute(threads, "data").copy().values())
+    items = (item for queue in queues for item in _items_in(queue))
+    return [_function_of(item) for item in items if not is_done(item.future)]
+
+
+def _items_in(queue: object) -> list[Any]:
+    held = gc.get_referents(queue)  # its items, or before 3.13 a list of them
     items = (item for each in held for item in (list(each) if type(each) is list else [each]))
-    return [item.future for item in items if type(item).__name__ == "_WorkItem"]
+    return [item for item in items if type(item).__name__ == "_WorkItem"]
 
 
 def processes_of(pool: Any) -> list[int]:

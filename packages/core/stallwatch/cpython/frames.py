@@ -43,10 +43,14 @@ def stack_of(top: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
 
 
 def own_stack() -> list[FrameType]:
-    """The caller's, outermost first. It takes no lock, so a step may ask for it."""
-    frames = [sys._getframe(1)]
-    while (outer := frames[-1].f_back) is not None:
-        frames.append(outer)
+    """The frames around the caller, outermost first. It takes no lock, so a step may ask for it.
+
+    With the caller's own, a variable that holds the list would keep them all alive in a cycle.
+    """
+    frames = []
+    frame = sys._getframe(1)
+    while (outer := frame.f_back) is not None:
+        frames.append(frame := outer)
     return frames[::-1]
 
 

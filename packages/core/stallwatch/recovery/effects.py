@@ -50,6 +50,7 @@ def note_end(policies: Policies, step: Step) -> None:
         if kept:
             holder.kept_size += sum(each.size for each in kept)
         if kept and holder.kept_size <= keeping.MAX_SIZE:
+            keeping.note_blocks(step, kept)
             holder.kept.extend(kept)
         else:
             holder.had_effects = True

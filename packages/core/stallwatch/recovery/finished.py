@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stallwatch.cpython.safe_points import Block
@@ -19,7 +19,7 @@ class Kept:
     call: object
     result: object
     size: int
-    blocks: set[Block]  # that the call was made in
+    blocks: set[Block] | None = field(default_factory=set)  # around the call; None if unknown
 
 
 class Finished:
@@ -46,6 +46,6 @@ def call_of(tool: Step) -> int:
     """Equal for two tool calls that may be the same. What can't be compared counts as equal."""
     given = tool.input
     if (whole := fingerprint(given)) is None and type(given) in (tuple, dict):
-        parts: Any = given.values() if isinstance(given, dict) else given
+        parts: Any = given.values() if type(given) is dict else given
         whole = hash(tuple(map(fingerprint, parts)))
     return hash((tool.name, whole))

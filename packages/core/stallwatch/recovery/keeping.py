@@ -2,7 +2,7 @@
 
 What is kept is a copy of a call's arguments and result, so no object of the program lives longer,
 and a later change to one doesn't show. Only plain data is copied: a connection or a file stands for
-more than its value.
+more than its value, and so does an object whose copying would run the program's code.
 
 After a restart, the kept calls are *owed*. While any is, a tool call gets the result of an equal
 one, in any order. Any other call may be an owed one in other words, so it aborts the run.
@@ -14,17 +14,20 @@ hang may undo that effect, as a rollback does, so such a step is not retried.
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
+from collections import deque
 from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
-from itertools import takewhile
+from functools import lru_cache
+from itertools import dropwhile, takewhile
 from types import FrameType
 from typing import Any
 
 from stallwatch.cpython.coroutines import coroutines_of, frames_of
-from stallwatch.cpython.frames import own_stack
-from stallwatch.cpython.safe_points import Block, blocks_open_in
+from stallwatch.cpython.frames import is_framework, own_stack
+from stallwatch.cpython.safe_points import blocks_open_in
 from stallwatch.recovery.finished import Kept
 from stallwatch.recovery.stops import state_of
 from stallwatch.tracking.repeats.fingerprints import SCALARS, reducer_of
@@ -34,6 +37,11 @@ from stallwatch.tracking.tree import label
 
 MAX_SIZE = 1_000_000  # of all that one step keeps, in characters and bytes
 _OBJECT = 100  # what each object counts for
+_CONTAINERS = (dict, list, set, deque)  # which are copied through their own methods
+_COPYING = (
+    "__new__", "__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__",
+    "__getattr__", "__getattribute__",
+)  # fmt: skip
 
 
 def around_tool(step: Step, awaited: bool) -> Job:
@@ -93,16 +101,21 @@ def keep(step: Step, result: object) -> list[Kept] | None:
         can_keep = step.origin is None or step.origin.can_keep(result)
         if can_keep and (size := _size((call, result))) is not None:
             call, result = deepcopy(call), deepcopy(result)
-            return [Kept(weakref.ref(tool), call, result, size, _blocks_around(step))]
+            return [Kept(weakref.ref(tool), call, result, size)]
     return None
 
 
-def _blocks_around(step: Step) -> set[Block]:
-    """Up to the step around it, which may be waiting in another task."""
-    task = step.parent and step.parent.task
-    waiting = frames_of(coroutines_of(task)) if task and task is not step.task else []
-    stacks = (reversed(each) for each in (own_stack(), waiting))
-    return blocks_open_in(frame for each in stacks for frame in takewhile(_is_inside, each))
+def note_blocks(step: Step, calls: list[Kept]) -> None:
+    """Add the blocks between a closing step and the one around it, which may be waiting in another
+    task. Those on another thread can't be read from here."""
+    around = step.parent or step.run.outer
+    blocks = None
+    if around and (around.task or around.thread == step.thread):
+        task = around.task if around.task is not step.task else None
+        stacks = own_stack(), frames_of(coroutines_of(task)) if task else []
+        blocks = blocks_open_in(f for each in stacks for f in takewhile(_is_inside, reversed(each)))
+    for call in calls:
+        call.blocks = None if blocks is None or call.blocks is None else call.blocks | blocks
 
 
 def _is_inside(frame: FrameType) -> bool:
@@ -111,8 +124,10 @@ def _is_inside(frame: FrameType) -> bool:
 
 def may_be_undone(step: Step, frames: list[FrameType]) -> bool:
     """Whether unwinding these frames would run the clean-up around one of a step's kept calls."""
-    state, blocks = state_of(step), blocks_open_in(frames)
-    return any(blocks & each.blocks for each in (*state.kept, *state.owed))
+    state = state_of(step)
+    blocks = blocks_open_in([*dropwhile(_is_inside, frames)] or frames)
+    calls = (*state.kept, *state.owed) if blocks else ()
+    return any(each.blocks is None or blocks & each.blocks for each in calls)
 
 
 def _identity(step: Step) -> tuple[object, object]:
@@ -129,13 +144,29 @@ def _size(value: object) -> int | None:
     parts: list[Any] = [value]
     size = 0
     for part in parts:
-        kind = type(part)
+        kind: Any = type(part)
         if kind is str or kind is bytes:
             size += len(part)
-        elif kind not in SCALARS and not isinstance(part, type | Enum):
-            if reducer_of(kind) is None or hasattr(kind, "__del__"):
+        elif kind not in SCALARS and not issubclass(kind, type | Enum):
+            if not _is_plain(kind):
+                return None
+            if issubclass(kind, _CONTAINERS) and _OBJECT * len(part) > MAX_SIZE:
                 return None
             parts += gc.get_referents(part)
         if size + _OBJECT * len(parts) > MAX_SIZE:
             return None
     return size + _OBJECT * len(parts)
+
+
+@lru_cache(maxsize=1000)
+def _is_plain(kind: type) -> bool:
+    if reducer_of(kind) is None or hasattr(kind, "__del__"):
+        return False
+    involved = [kind] if issubclass(kind, _CONTAINERS) else [getattr(kind, n, 0) for n in _COPYING]
+    packages = ((getattr(e, "__module__", None) or "builtins").partition(".")[0] for e in involved)
+    return all(
+        each in sys.stdlib_module_names
+        or each.startswith(("pydantic", "namedtuple_"))
+        or is_framework(each)
+        for each in packages
+    )

@@ -32,8 +32,8 @@ The rules:
    didn't stop for the ordinary one.
 3. The program's own reasons to end win: Ctrl-C, `SystemExit`, and a task's cancellation by others.
 4. No step is retried once a tool inside it has finished, unless that result is kept (`effects`).
-5. A caller that has had a tool's timeout may answer it by starting over. So until the caller's step
-   ends, that call and those before it get the timeout again, without being made.
+5. A caller that has had a tool's timeout may answer it by starting over. So inside the caller's
+   step, that call and those before it get the timeout again, without being made.
 6. An abort takes the place of any other stop, and is never withdrawn.
 
 The watchdog's thread asks for stops and sends the interrupts. The step's own thread carries out the
@@ -54,6 +54,7 @@ from stallwatch.model.errors import Interrupted, StallError, causes_of, timing_o
 from stallwatch.model.incident import Incident
 from stallwatch.recovery import replacements
 from stallwatch.recovery.finished import Finished, call_of
+from stallwatch.tracking.pool_jobs import has_queued_job
 from stallwatch.tracking.repeats import discount, start_over
 from stallwatch.tracking.steps import Run, Step
 from stallwatch.tracking.stoppable import Job
@@ -196,9 +197,12 @@ class Stop:
         return replacements.fallback(step, self.fallback, incident, awaited=awaited)
 
     def would_repeat_work(self) -> bool:
-        """For a retry. A step inside that has not ended has not handed on what it has done."""
+        """For a retry. A step inside that has not ended has not handed on what it has done, and a
+        job that is still queued would run beside its twin."""
+        if state_of(self.target).has_effects or has_queued_job(self.target):
+            return True
         inside = [each for each in list(self.members) if each is not self.target]
-        return state_of(self.target).has_effects or any(
+        return any(
             state_of(each).kept
             or state_of(each).owed
             or (each.kind == "tool" and not each.closed and each not in self.culprit.ancestry())
@@ -301,7 +305,8 @@ class StepState(Finished):
         if (stop := self.stop) and self.stopped:
             return stop.error_out_of(child)
         for stop, calls in self.barred if child.kind == "tool" else ():
-            if stop.may_have_successor and call_of(child) in calls:
+            is_callers = any(each is stop.target.parent for each in child.lineage())
+            if is_callers and stop.may_have_successor and call_of(child) in calls:
                 error = stop.error(child, timeout=True)
                 error.args = (replacements.REPEATED_CALL,)
                 return error

@@ -2,7 +2,8 @@
 
 A pool passes no context on, so a step whose calls all run in one would look stuck however many of
 them finish. Only the step is passed on, and none of the program's own context variables. A
-library's jobs and plain threads are left alone, since they may serve other runs for good.
+library's jobs and plain threads are left alone, since they may serve other runs for good. So may
+the user's job, so one that outlives a stopped step goes on without it.
 """
 
 from __future__ import annotations
@@ -12,10 +13,10 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from stallwatch.cpython.executors import context_of, wrapping_jobs
+from stallwatch.cpython.executors import context_of, queued_functions, wrapping_jobs
 from stallwatch.cpython.frames import is_called_by_user
 from stallwatch.cpython.patches import Patch
-from stallwatch.tracking.steps import CURRENT, Step, current
+from stallwatch.tracking.steps import CURRENT, SUBMITTER, Step, current
 
 
 def _with_step(job: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:
@@ -26,11 +27,18 @@ def _with_step(job: Callable[..., Any], caller: FrameType) -> Callable[..., Any]
 
 
 def _run_in(step: Step, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = CURRENT.set(step)
+    token, submitter = CURRENT.set(step), SUBMITTER.set(step)
     try:
         return job(*args, **kwargs)
     finally:
         CURRENT.reset(token)
+        SUBMITTER.reset(submitter)
+
+
+def has_queued_job(step: Step) -> bool:
+    """Whether a job from inside this step has yet to start."""
+    ours = (each for each in queued_functions() if type(each) is partial and each.func is _run_in)
+    return any(step in each.args[0].ancestry() for each in ours)
 
 
 following = Patch(lambda: wrapping_jobs(_with_step))

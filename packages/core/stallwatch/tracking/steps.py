@@ -36,6 +36,7 @@ CONFIRM_AFTER = 0.2  # in a healthy exchange, one side starts to wait before the
 HISTORY = 32  # finished steps that a run remembers, for an incident's timeline
 
 CURRENT: ContextVar[Step | None] = ContextVar("stallwatch_step", default=None)
+SUBMITTER: ContextVar[Step | None] = ContextVar("stallwatch_submitter", default=None)  # of a job
 
 _NOWHERE: frozenset[str] = frozenset()
 _serials = itertools.count(1)
@@ -73,10 +74,14 @@ def current() -> Step | None:
     """The innermost open step of the calling code, or None outside a watched run."""
     step = CURRENT.get()
     # A background task can outlive the step that started it. One that was stopped stays current,
-    # so that what is left of it is stopped at its next hook.
-    while step is not None and step.closed and not step.stopped:
+    # so that what is left of it is stopped at its next hook. A pool's job may be serving others.
+    while step is not None and step.closed and (not step.stopped or _has_submitted(step)):
         step = step.parent
     return step
+
+
+def _has_submitted(step: Step) -> bool:
+    return (submitter := SUBMITTER.get()) is not None and step in submitter.lineage()
 
 
 class Step(Stoppable):
