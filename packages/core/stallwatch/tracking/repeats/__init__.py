@@ -31,7 +31,7 @@ from stallwatch.tracking.repeats.scopes import (
 
 HOUSEKEEPING = 24  # steps that may come between two calls of an agent
 
-_UNCHANGING = (str, int, State)  # by exact type: `isinstance` would evaluate a lazy proxy
+_UNCHANGING = (str, int, State)  # asked of the type, as `isinstance` evaluates a lazy proxy
 
 
 def note_start(step: Tracked) -> None:
@@ -39,7 +39,7 @@ def note_start(step: Tracked) -> None:
     if (kind := step.kind) == "model" or (parent := step.parent) is None:
         return
     scope = parent.repeats or of(parent)
-    if not scope.skip and type(step.input) not in _UNCHANGING:
+    if not scope.skip and not issubclass(type(step.input), _UNCHANGING):
         # Between an agent's calls, messages are judged as the replies that they were.
         messages = kind == "tool" or scope.since_call >= HOUSEKEEPING
         scope.opened, scope.opened_with = step, fingerprint(step.input, messages) or unique()
@@ -112,7 +112,7 @@ def _note_between_repeats(
     """A step between an agent's repeated calls is housekeeping, unless it has news of its own."""
     has_calls = own is not None and own.since_call < inf
     is_agent = own is not None and own.has_model and own.unanswered is False
-    if is_agent and type(step.input) is State and not loop.reruns:
+    if is_agent and issubclass(type(step.input), State) and not loop.reruns:
         loop.reruns, loop.members = True, {}  # so the state is no housekeeping, but drives the loop
     if step.kind == "step" and type(step.output) is str and not has_calls:  # a message
         lap = Lap(step.name, scope.call_of(step), step.input, step.output, False, now)
@@ -120,7 +120,7 @@ def _note_between_repeats(
             scope.end_loop()
     elif loop.shape is not Shape.TOOL_CALLS or loop.reruns:
         # Messages have been judged as replies, and a state's prose is what the models wrote.
-        prose = not loop.has_model or type(step.input) is not State
+        prose = not loop.has_model or not issubclass(type(step.input), State)
         given = scope.opened_with if prose and scope.opened is step else None
         parts = step.name, step.agent, given, step.input, step.output
         each = fingerprint(parts, messages=False, prose=prose)
