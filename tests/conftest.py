@@ -5,6 +5,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from stallwatch.engine import health
 from stallwatch.model import guard
 from support import OFFLINE, Clock
 from support.idle_time import WatchedOnceQuiet, settle
@@ -65,6 +66,11 @@ def simulate(watch):
 def model():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def threads_that_earlier_tests_abandoned_are_no_ill_health(monkeypatch):
+    monkeypatch.setattr(health, "MAX_ABANDONED", health.MAX_ABANDONED + health.abandoned_count())
 
 
 @pytest.fixture(autouse=True)
