@@ -16,11 +16,11 @@ from types import CoroutineType
 from typing import Any
 
 from stallwatch.adapter.marks import Marks
-from stallwatch.adapter.specs import Model, Shape, Spec
+from stallwatch.adapter.specs import Entry, Model, Shape, Spec
 from stallwatch.model.errors import StallError
 from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.calls import Call, Framework
-from stallwatch.tracking.steps import CURRENT, Step, current
+from stallwatch.tracking.steps import CURRENT, Step, current, has_submitted
 from stallwatch.tracking.streams import aiterate, arelay, iterate, relay
 
 Function = Callable[..., Any]
@@ -57,11 +57,17 @@ class Runner:
                 return call, parent
             if self.starts_runs:
                 call.marks = self.marks
+                if parent is not None and isinstance(call, Entry) and has_submitted(parent):
+                    call.parent = (
+                        None  # it may outlive that run, so it gets its own if it is marked
+                    )
                 call.mark = call.find_mark(*args, **kwargs)
                 if call.parent is None and not call.needs_mark:
                     call.mark = self.marks.or_default(call.mark)
-            if parent is None and call.parent is None and call.mark is None:
-                return call, None
+            if call.parent is None and call.mark is None:
+                if parent is None:
+                    return call, None
+                call.parent = parent
             call.framework = self.framework
             if (step := call.begin(*args, **kwargs)) is not None:
                 step.origin = call

@@ -75,12 +75,13 @@ def current() -> Step | None:
     step = CURRENT.get()
     # A background task can outlive the step that started it. One that was stopped stays current,
     # so that what is left of it is stopped at its next hook. A pool's job may be serving others.
-    while step is not None and step.closed and (not step.stopped or _has_submitted(step)):
+    while step is not None and step.closed and (not step.stopped or has_submitted(step)):
         step = step.parent
     return step
 
 
-def _has_submitted(step: Step) -> bool:
+def has_submitted(step: Step) -> bool:
+    """Whether the calling code is a pool's job that came from this step, or from inside it."""
     return (submitter := SUBMITTER.get()) is not None and step in submitter.lineage()
 
 
