@@ -14,6 +14,8 @@ STAGES = """
         from gevent import monkey
         monkey.patch_all()
     def start():
+        load(), begin()
+    def load():
         global dog
         import stallwatch
         address = os.environ["ADDRESS"]
@@ -26,6 +28,7 @@ STAGES = """
             ping_url=f"https://{address}/ping",
             on_incident=told,
         )
+    def begin():
         with dog.run("first"):
             pass
     def alert():
@@ -56,15 +59,17 @@ def run(tmp_path):
         yield run
 
 
-def test_no_channel_imports_anything_on_its_thread(run):
-    done, reached = run("""
-    import _thread
-    main, late = _thread.get_ident(), []
-    def audit(event, arguments):
-        if event == "import" and _thread.get_ident() != main:
-            late.append(arguments[0])
-    sys.addaudithook(audit)
-    start(), alert()
+@pytest.mark.parametrize("order", ["start()", "patch(), start()", "load(), patch(), begin()"])
+def test_no_channel_imports_anything_on_its_thread(run, order):
+    done, reached = run(f"""
+    from _thread import get_ident
+    main, late = get_ident(), []
+    class Finder:
+        def find_spec(name, *_):
+            if get_ident() != main:
+                late.append(name)
+    sys.meta_path.insert(0, Finder)
+    {order}, alert()
     print(late)
     """)
     assert (done.stdout, reached) == ("[]\n", CHANNELS)

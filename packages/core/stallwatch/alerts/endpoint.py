@@ -9,6 +9,7 @@ import httpx
 
 from stallwatch.alerts.push import Undelivered
 from stallwatch.alerts.secrecy import unlogged
+from stallwatch.cpython.late_gevent import load_hub_beforehand
 from stallwatch.model.errors import SettingError
 from stallwatch.model.settings import variable
 
@@ -27,6 +28,7 @@ class Endpoint:
             # Now, so that the first alert waits for no import and no certificates.
             self._tls = httpx.create_ssl_context()
             self._client().close()
+            load_hub_beforehand()
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             why = f"the proxy or certificate variables can't be used ({type(error).__name__})"
             raise SettingError(f"{label}: {why}") from None

@@ -20,7 +20,7 @@ from apprise.utils.parse import parse_qsd
 
 from stallwatch.alerts.push import Push, Undelivered, shortened
 from stallwatch.alerts.secrecy import masked, unlogged
-from stallwatch.cpython.late_gevent import keep_urllib3_working
+from stallwatch.cpython.late_gevent import keep_urllib3_working, load_hub_beforehand
 from stallwatch.model.errors import SettingError
 from stallwatch.model.fields import QUIET, TOP, URGENT
 
@@ -50,6 +50,7 @@ _BETWEEN_URLS = re.compile(r"(?<![\s,;])[\s,;]++(?=[\"']?\w*+(?::+[/\\]|//))")
 _AROUND_URLS = " \t\r\n,;"
 
 keep_urllib3_working()
+load_hub_beforehand()
 
 
 def services(urls: Iterable[str]) -> list[Service]:
