@@ -2,11 +2,12 @@ import socket
 import sys
 import threading
 
+import httpx
 import pytest
 
 from stallwatch import StallError
+from support import PATIENCE, run_program, until
 from support import http_server as does
-from support import run_program, until
 from support.http_clients import SECRET, Sdk, in_step, in_thread, open_exchange, stall
 
 # What the server does, whether the call streams, and what the incident says.
@@ -34,6 +35,20 @@ def test_an_incident_gives_the_host_phase_attempt_and_timeout(simulate, server, 
     assert detail.startswith(f"POST {server.host}: ")
     assert phase in detail
     assert detail.endswith("attempt 1, and no timeout is set")
+
+
+def test_a_reader_that_is_caught_between_two_keep_alives_still_waits_for_the_server(
+    simulate, server, monkeypatch
+):
+    monkeypatch.setattr("stallwatch.http.exchange.SKIPPING", PATIENCE)
+    server.play(does.keep_alives("Well"))
+    watchdog, url = simulate(stall_after=10), f"http://{server.host}/v1/chat/completions"
+    with watchdog.run("job") as run, httpx.stream("POST", url, json={"stream": True}) as response:
+        [exchange], chunks = run.io.exchanges, response.iter_raw()
+        while exchange.keep_alives < 2:
+            next(chunks)
+        assert not exchange.busy
+        assert "keep-alives only" in run.io.describe(watchdog.clock()).detail
 
 
 @pytest.mark.parametrize(("policy", "advised"), [("alert", True), ("recover", False)])

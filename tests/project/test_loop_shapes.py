@@ -148,7 +148,8 @@ class Stage:
 
     def deep_agent(self):
         helper = {"name": "helper", "description": "Helps.", "system_prompt": "<helper>"}
-        agent = create_deep_agent(self.llm, subagents=[helper | {"tools": []}])
+        todos = middleware.TodoListMiddleware()
+        agent = create_deep_agent(self.llm, middleware=[todos], subagents=[helper | {"tools": []}])
         agent.invoke({"messages": "Get on with it."}, self.config)
 
 

@@ -17,6 +17,7 @@ from stallwatch.model.guard import fault, guarded
 from stallwatch.tracking.steps import Step
 
 BURST = 0.005  # events that come this soon after real content need no look
+SKIPPING = 2.0  # seconds that skipping a keep-alive may take, on a busy machine
 
 
 class Exchange:
@@ -44,9 +45,15 @@ class Exchange:
         self.unpacked = False  # the chunks are seen after the library has unpacked them
         self.pause = 0.0  # what Retry-After asks for
         self.pieces = self.keep_alives = 0  # keep-alives since the last piece
+        self._kept_alive_at = 0.0
         self.burst_until = 0.0  # until then, a reader may pass whole events on unseen
         self.tokens: Tokens | None = None  # if they are to be counted
         self._sieve = Sieve()
+
+    @property
+    def is_waited_on(self) -> bool:
+        """Also in the moment in which a reader skips one more keep-alive."""
+        return self.busy or (self.keep_alives > 1 and monotonic() < self._kept_alive_at + SKIPPING)
 
     @property
     def refused(self) -> bool:
@@ -101,6 +108,7 @@ class Exchange:
             self.status, self.error_inside = self._sieve.error, True
         if not found:
             self.keep_alives += 1
+            self._kept_alive_at = monotonic()
             return False
         self.pieces += 1
         self.keep_alives = 0

@@ -42,7 +42,7 @@ class Traffic:
         return traffic
 
     def _waited_on(self) -> list[Exchange]:
-        return [exchange for exchange in list(self.exchanges) if exchange.busy]
+        return [exchange for exchange in list(self.exchanges) if exchange.is_waited_on]
 
     @property
     def in_flight(self) -> bool:
