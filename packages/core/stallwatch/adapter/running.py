@@ -58,9 +58,8 @@ class Runner:
             if self.starts_runs:
                 call.marks = self.marks
                 if parent is not None and isinstance(call, Entry) and has_submitted(parent):
-                    call.parent = (
-                        None  # it may outlive that run, so it gets its own if it is marked
-                    )
+                    # It may outlive that run, so it gets its own if it is marked.
+                    call.parent = None
                 call.mark = call.find_mark(*args, **kwargs)
                 if call.parent is None and not call.needs_mark:
                     call.mark = self.marks.or_default(call.mark)

@@ -24,6 +24,7 @@ from stallwatch.stacks.starters import starter_of
 from stallwatch.stacks.trail import (
     callers_of,
     frames_along,
+    last_with_frames,
     trail_from,
     trail_to_cause,
     within_loop,
@@ -120,7 +121,7 @@ def _read(trail: list[Sighting], look: Look) -> tuple[Wait, list[FrameType]]:
     stacks = look.stacks
     if (first := stacks.block_of(trail[-1].actor)).relation == "freezes" and trail[-1].frames:
         trail = [stacks.look(first.on[0])]  # what it awaits is beside the point
-    last = next((each for each in reversed(trail) if each.frames), trail[0])
+    last = last_with_frames(trail)
     frames = frames_along(trail)
     block, inside, death = _settle(last, trail, look), Inside(), None
     with guarded("looking up a library"):

@@ -47,11 +47,14 @@ def trail_to_cause(step: Step, stacks: Snapshot) -> list[Sighting]:
 def _is_collecting(trail: list[Sighting]) -> bool:
     tail = library_tail(frames_along(trail))
     packages = {package_of(frame) for frame in tail if is_third_party(frame)}
-    last = next((each for each in reversed(trail) if each.frames), trail[0])
-    waits = last.block.kind in ("future", "queue", "event")
+    waits = last_with_frames(trail).block.kind in ("future", "queue", "event")
     return (
         waits and all(map(is_framework, packages)) and (bool(packages) or is_in_as_completed(tail))
     )
+
+
+def last_with_frames(trail: list[Sighting]) -> Sighting:
+    return next((each for each in reversed(trail) if each.frames), trail[0])
 
 
 def frames_along(trail: list[Sighting]) -> list[FrameType]:
